@@ -1,0 +1,29 @@
+"""Fused PyTorch layers that train with SVI (stochastic variational inequality).
+
+A layer's parameters skip the Jacobian of that layer's own activation; the gradient passed to the
+layers below stays true.
+"""
+
+from svi_ext import data, functional, models, nn
+from svi_ext._backends import backend_for, use_backend
+from svi_ext._graph import Graph
+from svi_ext._version import __version__
+from svi_ext.functional import aggregate, preaggregate
+from svi_ext.nn._rule import set_rule
+
+from svi_ext._training import train  # isort: skip
+
+__all__ = [
+    "Graph",
+    "__version__",
+    "aggregate",
+    "backend_for",
+    "data",
+    "functional",
+    "models",
+    "nn",
+    "preaggregate",
+    "set_rule",
+    "train",
+    "use_backend",
+]

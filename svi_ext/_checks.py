@@ -1,0 +1,45 @@
+"""Argument checks shared by graphs, functions and layers."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_count(name: str, value: Any, minimum: int) -> int:
+    """Returns `value` as a Python int; NumPy integers and integer scalar tensors count."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer; got {type(value).__name__}") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}; got {count}")
+    return count
+
+
+def check_dense(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "a nested tensor" if value.is_nested else f"layout {value.layout}"
+        raise TypeError(f"{name} must be a dense tensor; got {kind}")
+
+
+def check_features(x: Tensor) -> None:
+    check_dense("x", x)
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"x must be float32, float64, bfloat16 or float16; got {x.dtype}")
+
+
+def check_device(name: str, device: torch.device, other: str, expected: torch.device) -> None:
+    if device != expected:
+        raise ValueError(f"{name} is on {device} but {other} is on {expected}; move one with .to()")

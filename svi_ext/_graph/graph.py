@@ -1,0 +1,241 @@
+"""`Graph`: a structure, its weights and their normalisation."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from svi_ext._backends.primitives import Csr, sum_dtype
+from svi_ext._graph import inputs
+from svi_ext._graph.structure import Options, Structure
+
+_FORMAT_VERSION = 1
+
+
+class Adjacency(NamedTuple):
+    """What the kernels read."""
+
+    matrix: Csr
+    transposed: Csr
+
+
+class _Lineage:
+    """Shared by the graphs that `to` makes from one another."""
+
+
+class Graph:
+    """A graph that is validated, normalised and planned once, for any number of layers and steps.
+
+    An edge runs source -> target, and the matrix is `A[target, source]`. Duplicate edges add. With
+    `normalize`, each entry is divided by the square roots of the in-degrees of its two nodes.
+
+    A graph copies its inputs and never changes, with one exception: weights that require a
+    gradient are read at each use, so the graph follows the optimizer's steps.
+    """
+
+    _structure: Structure
+    _options: Options
+    _weights: Tensor | None  # None means ones
+    _kept_edges: Tensor | None  # in a subgraph, the places of its edges among learnable `_weights`
+    _values: dict[torch.dtype, tuple[Tensor, Tensor]]  # plain and transposed; empty if learnable
+    _lineage: _Lineage
+
+    def __init__(self) -> None:
+        raise TypeError("build a Graph with Graph.from_edge_index or Graph.from_sparse")
+
+    @classmethod
+    def from_edge_index(
+        cls,
+        edge_index: Tensor,
+        num_nodes: int,
+        edge_weight: Tensor | None = None,
+        *,
+        normalize: bool = True,
+        add_self_loops: bool | None = None,
+        improved: bool = False,
+    ) -> "Graph":
+        """Builds a graph from a list of edges. An undirected graph lists both directions.
+
+        Args:
+            edge_index: [2, E] integers; sources, then targets.
+            num_nodes: N. It is never guessed, since the last nodes may have no edge.
+            edge_weight: [E]; ones by default.
+            normalize: scale to `D^-1/2 A D^-1/2`, with degrees over incoming weights.
+            add_self_loops: give a loop to each node that has none; follows `normalize` by default.
+            improved: added loops weigh 2 instead of 1.
+        """
+        options = Options.of(normalize, add_self_loops, improved)
+        return cls._build(edge_index, num_nodes, edge_weight, options)
+
+    @classmethod
+    def from_sparse(
+        cls,
+        matrix: Any,
+        *,
+        normalize: bool = True,
+        add_self_loops: bool | None = None,
+        improved: bool = False,
+    ) -> "Graph":
+        """Builds a graph from a torch sparse tensor or SciPy sparse matrix `[target, source]`.
+
+        The options are those of `from_edge_index`. Edges are numbered as the entries of
+        `matrix.to_sparse_coo().coalesce()`, or of SciPy's `matrix.tocoo()`.
+        """
+        edge_index, weights, num_nodes = inputs.edges_of(matrix)
+        options = Options.of(normalize, add_self_loops, improved)
+        return cls._build(edge_index, num_nodes, weights, options)
+
+    @property
+    def num_nodes(self) -> int:
+        return self._structure.pattern.offsets.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        """The edges that were given, without added loops."""
+        return self._structure.num_edges
+
+    @property
+    def device(self) -> torch.device:
+        return self._structure.pattern.offsets.device
+
+    def with_weights(self, edge_weight: Tensor | None) -> "Graph":
+        """The same edges with other weights, [E] in input order. Cheap and differentiable."""
+        if edge_weight is not None:
+            inputs.check_edge_weight(edge_weight, self.num_edges, self.device)
+        return self._assemble(self._structure, self._options, edge_weight)
+
+    def subgraph(self, nodes: Tensor) -> "Graph":
+        """The graph induced by `nodes` (node numbers or a boolean mask), normalised afresh.
+
+        Its node `i` is `nodes[i]`, so its features are `x[nodes]`. Edges keep their order.
+        """
+        nodes = inputs.node_list(nodes, self.num_nodes).to(self.device)
+        renumbered = nodes.new_full((self.num_nodes,), -1)
+        renumbered[nodes] = torch.arange(len(nodes), device=self.device)
+        edge_index = renumbered[self._structure.edge_index()]
+        kept = (edge_index >= 0).all(0).nonzero().flatten()
+        structure = Structure.of(edge_index[:, kept], len(nodes), self._options.loop_weight > 0)
+        if self._weights is not None:
+            kept = kept.to(self._weights.device)
+        if self._kept_edges is not None:
+            kept = self._kept_edges.to(kept.device)[kept]
+        return self._assemble(structure, self._options, self._weights, kept)
+
+    def to(self, device: torch.device | str | int) -> "Graph":
+        """This graph on `device`. One graph serves every dtype."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("Graph.to takes a device; one graph serves every dtype")
+        device = torch.device(device)
+        moved = object.__new__(type(self))
+        moved.__dict__.update(self.__dict__)
+        moved._structure = self._structure.to(device)
+        moved._values = {}
+        for dtype, (plain, transposed) in self._values.items():
+            copied = plain.to(device)
+            moved._values[dtype] = copied, copied if transposed is plain else transposed.to(device)
+        return moved
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, {self._options}, "
+            f"device='{self.device}')"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The inputs, not the plan: stored graphs then outlive changes to the kernels.
+        return {
+            "format_version": _FORMAT_VERSION,
+            "edge_index": self._structure.edge_index(),
+            "num_nodes": self.num_nodes,
+            "weights": self._weights,
+            "kept_edges": self._kept_edges,
+            **self._options._asdict(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > _FORMAT_VERSION:
+            raise ValueError(
+                f"this Graph was stored in format {state['format_version']}, and this svi_ext "
+                f"reads up to {_FORMAT_VERSION}; upgrade svi_ext"
+            )
+        options = Options(state["normalize"], state["loop_weight"])
+        num_nodes = inputs.check_edge_index(state["edge_index"], state["num_nodes"])
+        structure = Structure.of(state["edge_index"], num_nodes, options.loop_weight > 0)
+        graph = self._assemble(structure, options, state["weights"], state["kept_edges"])
+        self.__dict__.update(graph.__dict__)
+
+    @classmethod
+    def _build(
+        cls, edge_index: Tensor, num_nodes: int, weights: Tensor | None, options: Options
+    ) -> "Graph":
+        num_nodes = inputs.check_edge_index(edge_index, num_nodes)
+        if weights is not None:
+            inputs.check_edge_weight(weights, edge_index.shape[1], edge_index.device)
+        # Autograd refuses indices made in inference mode, and a graph may outlive that mode.
+        with torch.inference_mode(False):
+            plain_edges = edge_index.as_subclass(Tensor)
+            structure = Structure.of(plain_edges, num_nodes, options.loop_weight > 0)
+        return cls._assemble(structure, options, weights)
+
+    @classmethod
+    def _assemble(
+        cls,
+        structure: Structure,
+        options: Options,
+        weights: Tensor | None,
+        kept_edges: Tensor | None = None,
+    ) -> "Graph":
+        graph = object.__new__(cls)
+        graph._structure, graph._options, graph._lineage = structure, options, _Lineage()
+        graph._weights, graph._kept_edges, graph._values = weights, kept_edges, {}
+        check = not torch.compiler.is_compiling() and not (
+            graph.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        )
+        if weights is not None and weights.requires_grad:
+            if check:
+                with torch.no_grad():
+                    structure.values(graph._own_weights(), options, check)
+            return graph
+
+        weights = graph._own_weights()
+        graph._weights, graph._kept_edges = None if weights is None else weights.clone(), None
+        plain = structure.values(weights, options, check)
+        transposed = plain[structure.transposed_order]
+        symmetric = check and torch.equal(plain, transposed)
+        for dtype in (torch.float32, torch.float64):
+            values = plain.to(dtype)
+            graph._values[dtype] = values, values if symmetric else transposed.to(dtype)
+        return graph
+
+    def _own_weights(self) -> Tensor | None:
+        if self._weights is None or self._kept_edges is None:
+            return self._weights
+        return self._weights[self._kept_edges]
+
+    @property
+    def _is_learnable(self) -> bool:
+        return not self._values
+
+    def _adjacency(self, dtype: torch.dtype) -> tuple[Adjacency, Tensor | None]:
+        """The matrices for features of `dtype`; if learnable, also their differentiable values."""
+        structure, learnable = self._structure, None
+        if self._is_learnable:
+            # On a GPU a check would stall every step, so bad weights show as NaN there.
+            check = self.device.type == "cpu" and not torch.compiler.is_compiling()
+            learnable = structure.values(self._own_weights(), self._options, check)
+            learnable = learnable.to(sum_dtype(dtype))
+            plain = learnable.detach()
+            transposed = plain[structure.transposed_order]
+        else:
+            plain, transposed = self._values[sum_dtype(dtype)]
+        matrices = structure.pattern.filled(plain), structure.transposed.filled(transposed)
+        return Adjacency(*matrices), learnable
+
+    def _has_matrix_of(self, other: "Graph") -> bool:
+        """Whether both hold the same fixed matrix. Only unrelated graphs wait for the device."""
+        if self._lineage is other._lineage:
+            return True
+        if self._is_learnable or other._is_learnable:
+            return False
+        ours, theirs = (graph._adjacency(torch.float64)[0].matrix for graph in (self, other))
+        return all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True))

@@ -1,0 +1,114 @@
+"""Checks on what users pass as a graph. Kernels trust the indices that pass here."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from svi_ext._checks import check_count, check_dense, check_device
+
+MAX_NODES = 2**31 - 1  # columns are stored as int32
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def _check_indices(name: str, indices: Tensor, num_nodes: int) -> None:
+    if indices.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"{name} must hold integers (int64 or int32); got {indices.dtype}")
+    if indices.numel():
+        for index in (int(indices.min()), int(indices.max())):
+            if not 0 <= index < num_nodes:
+                raise ValueError(
+                    f"{name} holds node {index}, outside [0, {num_nodes}): "
+                    f"the graph has {num_nodes} nodes"
+                )
+
+
+def check_edge_index(edge_index: Tensor, num_nodes: int) -> int:
+    """Returns `num_nodes` as a Python int."""
+    check_dense("edge_index", edge_index)
+    num_nodes = check_count("num_nodes", num_nodes, 0)
+    if num_nodes > MAX_NODES:
+        raise ValueError(f"a graph can have at most {MAX_NODES} nodes; got {num_nodes}")
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        hint = "; pass edge_index.T" if edge_index.shape[1:] == (2,) else ""
+        raise ValueError(f"edge_index must have shape [2, E]; got {list(edge_index.shape)}{hint}")
+    _check_indices("edge_index", edge_index, num_nodes)
+    return num_nodes
+
+
+def check_edge_weight(edge_weight: Tensor, num_edges: int, device: torch.device) -> None:
+    check_dense("edge_weight", edge_weight)
+    if edge_weight.shape != (num_edges,):
+        raise ValueError(
+            f"edge_weight must have shape [{num_edges}], one weight for each edge; "
+            f"got {list(edge_weight.shape)}"
+        )
+    if edge_weight.is_complex():
+        raise TypeError(f"edge_weight must be real; got {edge_weight.dtype}")
+    check_device("edge_weight", edge_weight.device, "the graph", device)
+
+
+def node_list(nodes: Tensor, num_nodes: int) -> Tensor:
+    """Distinct int64 node numbers, from such a list or from a boolean mask."""
+    check_dense("nodes", nodes)
+    if nodes.dim() != 1:
+        raise ValueError(f"nodes must have one dimension; got shape {list(nodes.shape)}")
+    if nodes.dtype in (torch.bool, torch.uint8):  # torch indexing reads uint8 as a mask too
+        if len(nodes) != num_nodes:
+            raise ValueError(f"a mask of nodes must have length {num_nodes}; got {len(nodes)}")
+        return nodes.nonzero().flatten()
+    _check_indices("nodes", nodes, num_nodes)
+    distinct, counts = nodes.unique(return_counts=True)
+    if len(distinct) != len(nodes):
+        raise ValueError(f"nodes holds node {int(distinct[counts > 1][0])} more than once")
+    return nodes.long()
+
+
+def is_sparse_matrix(value: object) -> bool:
+    # SciPy is recognised by its interface, so that it need not be installed.
+    return value.layout != torch.strided if isinstance(value, Tensor) else hasattr(value, "tocoo")
+
+
+def edges_of(matrix: Any) -> tuple[Tensor, Tensor, int]:
+    """`edge_index`, weights and the node count of a sparse [target, source] matrix."""
+    if not is_sparse_matrix(matrix):
+        hint = "; call .to_sparse() on it" if isinstance(matrix, Tensor) else ""
+        raise TypeError(
+            f"expected a torch sparse tensor or a SciPy sparse matrix; "
+            f"got a dense {type(matrix).__name__}{hint}"
+        )
+    if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"an adjacency matrix must be square; got shape {list(matrix.shape)}")
+    size = matrix.shape[0]
+    if not isinstance(matrix, Tensor):
+        if hasattr(matrix, "check_format"):  # tocoo() trusts the offsets, and this check may edit
+            matrix.copy().check_format(full_check=True)
+        coo = matrix.tocoo()
+        edge_index = torch.from_numpy(np.stack([coo.col, coo.row]).astype(np.int64))
+        return edge_index, torch.from_numpy(np.array(coo.data, order="C")), size
+    if matrix.dense_dim():
+        raise ValueError("an adjacency matrix must be sparse in both dimensions")
+    _check_sparse_tensor(matrix)
+    coo = matrix.to_sparse_coo().coalesce()
+    return coo.indices().flip(0), coo.values(), size
+
+
+def _check_sparse_tensor(matrix: Tensor) -> None:
+    """Torch builds sparse tensors unchecked, and its conversions then trust their indices."""
+    if matrix.layout == torch.sparse_coo:
+        _check_indices("the sparse matrix", matrix._indices(), matrix.shape[0])
+        return
+    by_row = matrix.layout in (torch.sparse_csr, torch.sparse_bsr)
+    offsets = matrix.crow_indices() if by_row else matrix.ccol_indices()
+    indices = matrix.col_indices() if by_row else matrix.row_indices()
+    block = matrix.values().shape[1:] or (1, 1)
+    _check_indices("the sparse matrix", indices, matrix.shape[0] // block[by_row])
+    if (
+        len(offsets) != matrix.shape[0] // block[not by_row] + 1
+        or offsets[0] != 0
+        or offsets[-1] != len(indices)
+        or len(indices) != len(matrix.values())
+        or (offsets.diff() < 0).any()
+    ):
+        raise ValueError("the sparse matrix's offsets must rise from 0 to its number of entries")

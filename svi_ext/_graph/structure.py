@@ -1,0 +1,125 @@
+"""Where a graph's entries lie: sorted once, and shared by every set of weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from svi_ext._backends.primitives import Csr
+
+
+class Options(NamedTuple):
+    normalize: bool
+    loop_weight: int  # of the self loops that are added; 0 adds none
+
+    @staticmethod
+    def of(normalize: bool, add_self_loops: bool | None, improved: bool) -> "Options":
+        loops = normalize if add_self_loops is None else add_self_loops
+        return Options(bool(normalize), (2 if improved else 1) if loops else 0)
+
+    def __str__(self) -> str:
+        return (
+            f"normalize={self.normalize}, add_self_loops={self.loop_weight > 0}, "
+            f"improved={self.loop_weight == 2}"
+        )
+
+
+class Pattern(NamedTuple):
+    """A `Csr` without its values."""
+
+    offsets: Tensor
+    columns: Tensor
+
+    @staticmethod
+    def of(sorted_rows: Tensor, columns: Tensor, num_rows: int) -> "Pattern":
+        boundaries = torch.arange(num_rows + 1, device=columns.device)
+        return Pattern(torch.searchsorted(sorted_rows, boundaries), columns.int())
+
+    def rows(self) -> Tensor:
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.columns.shape[0])
+
+    def filled(self, values: Tensor) -> Csr:
+        return Csr(*self, values)
+
+    def to(self, device: torch.device) -> "Pattern":
+        return Pattern(*(part.to(device) for part in self))
+
+
+class Structure(NamedTuple):
+    """Entries are sorted by (target, source). Duplicate edges stay separate entries."""
+
+    pattern: Pattern
+    transposed: Pattern  # the same object where the two are equal
+    edge_of_entry: Tensor  # [entries]: the edge's place in the input; num_edges for an added loop
+    transposed_order: Tensor  # [entries]: the entry that each transposed entry repeats
+    num_edges: int
+
+    @staticmethod
+    def of(edge_index: Tensor, num_nodes: int, add_self_loops: bool) -> "Structure":
+        sources, targets = edge_index.long()
+        num_edges = len(sources)
+        if add_self_loops:
+            lacks_loop = torch.ones(num_nodes, dtype=torch.bool, device=sources.device)
+            lacks_loop[sources[sources == targets]] = False
+            loops = lacks_loop.nonzero().flatten()
+            sources, targets = torch.cat([sources, loops]), torch.cat([targets, loops])
+        compact = torch.int32 if len(sources) < 2**31 else torch.int64
+
+        order = torch.argsort(targets * num_nodes + sources, stable=True)
+        sources, targets = sources[order], targets[order]
+        pattern = Pattern.of(targets, sources, num_nodes)
+        edge_of_entry = order.clamp_(max=num_edges).to(compact)
+
+        sources, order = torch.sort(sources, stable=True)
+        flipped = targets[order]
+        symmetric = torch.equal(sources, targets) and torch.equal(flipped.int(), pattern.columns)
+        transposed = pattern if symmetric else Pattern.of(sources, flipped, num_nodes)
+        return Structure(pattern, transposed, edge_of_entry, order.to(compact), num_edges)
+
+    def edge_index(self) -> Tensor:
+        """The edges as they were given, in their order."""
+        edges = self.pattern.offsets.new_empty(2, self.num_edges + 1)
+        edges[:, self.edge_of_entry] = torch.stack([self.pattern.columns, self.pattern.rows()])
+        return edges[:, :-1].contiguous()
+
+    def to(self, device: torch.device) -> "Structure":
+        pattern = self.pattern.to(device)
+        return Structure(
+            pattern,
+            pattern if self.transposed is self.pattern else self.transposed.to(device),
+            self.edge_of_entry.to(device),
+            self.transposed_order.to(device),
+            self.num_edges,
+        )
+
+    def values(self, weights: Tensor | None, options: Options, check: bool) -> Tensor:
+        """The entries in float64, differentiable in `weights`. `check` waits for the device.
+
+        Float64 `index_put` and indexing sum in a fixed order on CPUs and GPUs alike, forwards and
+        backwards; `index_add` and `index_select` don't.
+        """
+        device = self.edge_of_entry.device
+        if weights is None:
+            weights = torch.ones(self.num_edges, dtype=torch.float64, device=device)
+        elif check and not weights.isfinite().all():
+            edge = int((~weights.isfinite()).nonzero()[0])
+            raise ValueError(f"edge weights must be finite; edge {edge} has {weights[edge].item()}")
+        weights = weights.to(device, torch.float64)
+        values = torch.cat([weights, weights.new_full((1,), options.loop_weight)])
+        values = values[self.edge_of_entry]
+        if not options.normalize:
+            return values
+
+        rows = self.pattern.rows()
+        degrees = values.new_zeros(self.pattern.offsets.shape[0] - 1)
+        degrees = degrees.index_put((rows,), values, accumulate=True)
+        if check and (degrees < 0).any():
+            node = int((degrees < 0).nonzero()[0])
+            raise ValueError(
+                f"node {node} has a negative degree (its incoming weights sum to "
+                f"{degrees[node].item():g}), which can't be normalised; pass normalize=False"
+            )
+        unreached = degrees == 0  # masked before the root too, or its gradient would be NaN
+        scales = degrees.masked_fill(unreached, 1).rsqrt().masked_fill(unreached, 0)
+        # Scales first, so that symmetric weights give exactly symmetric values.
+        return values * (scales[rows] * scales[self.pattern.columns])

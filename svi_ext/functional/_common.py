@@ -1,0 +1,51 @@
+"""What the Functions share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from svi_ext._checks import check_device
+from svi_ext._graph import Graph
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """[..., F] -> [R, F]. Done outside the Functions, whose outputs must not be views."""
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def count_batches(x: Tensor, graph: Graph) -> int:
+    """Checks that `x` is [..., N, F] for this graph, and counts its [N, F] matrices."""
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"graph must be a svi_ext.Graph; got {type(graph).__name__}. "
+            "Build one with Graph.from_edge_index or Graph.from_sparse"
+        )
+    if x.dim() < 2 or x.shape[-2] != graph.num_nodes:
+        raise ValueError(
+            f"x must have shape [..., {graph.num_nodes}, F], one row for each of the graph's "
+            f"{graph.num_nodes} nodes; got {list(x.shape)}"
+        )
+    check_device("x", x.device, "the graph", graph.device)
+    return math.prod(x.shape[:-2])
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives to a product with `x`, if any."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def refuse_double_backward() -> None:
+    # `once_differentiable` is not enough: it lets a gradient penalty come back detached.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "svi_ext does not support create_graph=True: its backward passes are fused kernels "
+            "that can't be differentiated again"
+        )

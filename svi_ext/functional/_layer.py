@@ -1,0 +1,246 @@
+"""A whole layer, `Y = dropout(phi(norm(A X W^T + b)))`, and its SVI backward.
+
+With `G = dL/dY` behind the dropout and `M = J_phi^T G`, both pulled back through the norm, the
+layer's parameters receive `G` (under the backprop rule, `M`) and its inputs always receive `M`:
+
+    aggregate first   H = A X, U = H W^T + b   dW = G^T H          dX = A^T (M W)
+    transform first   U = A (X W^T) + b        dW = (A^T G)^T X    dX = (A^T M) W
+
+A linear layer is the first form without `A`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from svi_ext._activations import ACTIVATIONS
+from svi_ext._backends import backend_for, ops
+from svi_ext._backends.primitives import Tail, sum_dtype
+from svi_ext._checks import check_device
+from svi_ext._graph import Adjacency, Graph
+from svi_ext.functional import _norm
+from svi_ext.functional._common import (
+    as_matrix,
+    autocast_dtype,
+    count_batches,
+    refuse_double_backward,
+    shaped_like,
+)
+from svi_ext.functional._norm import BatchNorm
+
+
+class _Needs(NamedTuple):
+    """Which of the Function's tensor inputs take a gradient."""
+
+    x: bool
+    weight: bool
+    bias: bool
+    gamma: bool
+    beta: bool
+    values: bool
+
+    @property
+    def true_cotangent(self) -> bool:
+        return self.x or self.values
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All that a forward fixes for its backward, but for the tensors that autograd tracks."""
+
+    backend: str
+    needs: _Needs
+    skip: bool  # whether the parameters' cotangent differs from the true one
+    tail: Tail  # without its norm, which the forward finds
+    eps: float | None  # None without a norm
+    fixed_moments: Tensor | None  # [2, F]; None takes the batch's own
+    adjacency: Adjacency | None
+    batches: int
+    transform_first: bool
+
+
+def transforms_first(in_features: int, out_features: int) -> bool:
+    """Whether a graph layer narrows enough to multiply before it aggregates.
+
+    A step then aggregates 3 * out columns (forward and both cotangents) instead of 2 * in. The
+    widths alone decide, so that outputs are bitwise equal across rules and grad modes.
+    """
+    return 3 * out_features < 2 * in_features
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        values: Tensor | None,
+        call: _Call,
+    ) -> tuple[Tensor, Tensor | None]:
+        backend, needs, tail = call.backend, call.needs, call.tail
+        # Cast in here, so that float32 directions reach float32 parameters unrounded.
+        weight = weight.to(x.dtype)
+        bias = None if bias is None else bias.to(sum_dtype(x.dtype))
+
+        activation = ACTIVATIONS[tail.activation]
+        needs_slope = tail.activation is not None and (
+            needs.true_cotangent or (any(needs) and not call.skip)
+        )
+        in_epilogue = (
+            call.eps is None
+            and tail.seed is None
+            and activation.elementwise
+            and (activation.slope_from_output or not needs_slope)
+        )
+        epilogue = tail.activation if in_epilogue else None
+
+        dense_input = sparse_input = x
+        if call.adjacency is not None and call.transform_first:
+            sparse_input = ops.linear(backend, x, weight, None, None)
+            matrix = call.adjacency.matrix
+            u = ops.aggregate(backend, sparse_input, call.batches, bias, epilogue, *matrix)
+        else:
+            if call.adjacency is not None:
+                matrix = call.adjacency.matrix
+                dense_input = ops.aggregate(backend, x, call.batches, None, None, *matrix)
+            u = ops.linear(backend, dense_input, weight, bias, epilogue)
+        kept_inputs = dense_input if needs.weight else None, sparse_input if needs.values else None
+        del dense_input, sparse_input
+
+        norm = batch_moments = None
+        if call.eps is not None:
+            moments = call.fixed_moments
+            if moments is None:
+                moments = batch_moments = _norm.batch_moments(backend, u)
+                ctx.mark_non_differentiable(batch_moments)
+            norm = _norm.coefficients(moments, call.eps, gamma, beta)
+        y = u if in_epilogue else ops.activate(backend, u, *tail._replace(norm=norm))
+
+        ctx.call = call
+        kept_u = u if needs_slope or norm is not None else None
+        ctx.save_for_backward(*kept_inputs, weight if needs.true_cotangent else None, kept_u, norm)
+        return y, batch_moments
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        call: _Call = ctx.call
+        backend, needs = call.backend, call.needs
+        dense_input, sparse_input, weight, u, norm = ctx.saved_tensors
+        tail = call.tail._replace(norm=norm)
+        if u is None:  # nothing asks for the activation's slope
+            tail = tail._replace(activation=None)
+        skip = call.skip and tail.activation is not None
+
+        d_x = d_weight = d_bias = d_gamma = d_beta = d_values = means = None
+        if norm is not None or (needs.bias and (call.transform_first or not needs.weight)):
+            sums = ops.cotangent_sums(backend, grad, u, *tail)  # [4, F]: G, G Uh, M, M Uh
+            d_beta, d_gamma = (sums[0], sums[1]) if skip else (sums[2], sums[3])
+            if norm is None:
+                d_bias = d_beta
+            elif call.fixed_moments is not None:
+                d_bias = d_beta * norm[1] * norm[2]
+            else:
+                d_bias = torch.zeros_like(d_beta)  # the batch's mean removes the bias
+                means = _norm.batch_means(sums, grad.shape[0])
+
+        if call.adjacency is not None and call.transform_first:
+            matrix, transposed = call.adjacency
+            width = grad.shape[1]
+            if needs.weight or needs.true_cotangent:
+                skipped = skip and needs.weight
+                true = needs.true_cotangent or not skipped
+                both = grad
+                if not tail.is_identity:
+                    both = ops.cotangents(backend, grad, u, means, skipped, true, *tail)
+                if needs.values:
+                    last = both[:, -width:]
+                    d_values = ops.entry_dots(backend, last, sparse_input, call.batches, *matrix)
+                if needs.weight or needs.x:
+                    both = ops.aggregate(backend, both, call.batches, None, None, *transposed)
+                if needs.weight:
+                    d_weight = ops.weight_grad(backend, both[:, :width], dense_input)[0]
+                if needs.x:
+                    d_x = ops.linear(backend, both[:, -width:], weight.T, None, None)
+        elif needs.weight or needs.true_cotangent:
+            d_weight, column_sums, d_x = ops.dense_backward(
+                backend, grad, u, means, dense_input, weight, skip, *tail
+            )
+            d_bias = column_sums if d_bias is None else d_bias
+            if call.adjacency is not None:
+                matrix, transposed = call.adjacency
+                if needs.values:
+                    d_values = ops.entry_dots(backend, d_x, sparse_input, call.batches, *matrix)
+                if needs.x:
+                    d_x = ops.aggregate(backend, d_x, call.batches, None, None, *transposed)
+
+        found = d_x, d_weight, d_bias, d_gamma, d_beta, d_values
+        return *(d if need else None for d, need in zip(found, needs, strict=True)), None
+
+
+def _check_parameters(x: Tensor, weight: Tensor, per_feature: dict[str, Tensor | None]) -> None:
+    if weight.dim() != 2 or 0 in weight.shape:
+        raise ValueError(f"the weight must be a matrix [out, in]; got {list(weight.shape)}")
+    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"x must have shape [..., {weight.shape[1]}], the layer's input features; "
+            f"got {list(x.shape)}"
+        )
+    check_device("x", x.device, "the layer's weight", weight.device)
+    for name, tensor in per_feature.items():
+        if tensor is not None:
+            check_device("x", x.device, f"the layer's {name}", tensor.device)
+            if tensor.shape != weight.shape[:1]:
+                raise ValueError(
+                    f"the layer's {name} must have shape [{weight.shape[0]}]; "
+                    f"got {list(tensor.shape)}"
+                )
+
+
+def fused_layer(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    graph: Graph | None,
+    norm: BatchNorm | None,
+    activation: str | None,
+    dropout: float,
+    rule: str,
+) -> tuple[Tensor, Tensor | None]:
+    """The layer's output, and the batch's moments [2, out] where the norm took them."""
+    gamma, beta = (None, None) if norm is None else (norm.weight, norm.bias)
+    _check_parameters(x, weight, {"bias": bias, **({} if norm is None else norm.tensors())})
+    lowered = autocast_dtype(x)
+    if lowered is not None and weight.dtype != torch.float64:
+        x = x.to(lowered)
+    elif x.dtype != weight.dtype:
+        raise TypeError(
+            f"x is {x.dtype} but the layer's weight is {weight.dtype}; "
+            "convert one with .to(), or use torch.autocast"
+        )
+    batches = 1 if graph is None else count_batches(x, graph)
+    adjacency, values = (None, None) if graph is None else graph._adjacency(x.dtype)
+    rows = as_matrix(x)
+
+    tensors = rows, weight, bias, gamma, beta, values
+    tracking = torch.is_grad_enabled()
+    seed = torch.randint(2**32, (2,), device=x.device) if dropout > 0 else None
+    call = _Call(
+        backend=backend_for(x),
+        needs=_Needs(*(tracking and t is not None and t.requires_grad for t in tensors)),
+        skip=rule == "svi",
+        tail=Tail(activation, None, dropout, seed),
+        eps=None if norm is None else norm.eps,
+        fixed_moments=None if norm is None else norm.fixed_moments(sum_dtype(x.dtype)),
+        adjacency=adjacency,
+        batches=batches,
+        transform_first=graph is not None and transforms_first(weight.shape[1], weight.shape[0]),
+    )
+    y, moments = _Layer.apply(*tensors, call)
+    return shaped_like(y, x), moments

@@ -1,0 +1,6 @@
+"""Layers whose parameters receive the SVI direction from an ordinary `loss.backward()`."""
+
+from svi_ext.nn._gcn_conv import SVIGCNConv
+from svi_ext.nn._linear import SVILinear
+
+__all__ = ["SVIGCNConv", "SVILinear"]

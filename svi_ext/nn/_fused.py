@@ -1,0 +1,79 @@
+"""What the fused layers share: the norm, activation and dropout that follow their product."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from svi_ext._activations import ACTIVATIONS
+from svi_ext._checks import check_choice
+from svi_ext._graph import Graph
+from svi_ext.functional._layer import fused_layer
+from svi_ext.functional._norm import BatchNorm
+from svi_ext.nn._rule import RuledLayer
+
+
+class FusedLayer(RuledLayer):
+    bias: nn.Parameter | None
+    norm: nn.BatchNorm1d | None  # holds the norm's state and settings; it is never called
+
+    def _set_tail(self, width: int, activation: str | None, norm: str | None, p: float) -> None:
+        check_choice("norm", norm, (None, "batch"))
+        self.activation = activation
+        self.dropout = p
+        self._check_settings()
+        self.norm = None if norm is None else nn.BatchNorm1d(width)
+
+    def _check_settings(self) -> None:
+        # Both are plain attributes that users may change between steps.
+        check_choice("activation", self.activation, ACTIVATIONS)
+        if not 0 <= self.dropout <= 1:
+            raise ValueError(f"dropout must be a probability in [0, 1]; got {self.dropout}")
+
+    def _tail_repr(self) -> str:
+        return (
+            f"bias={self.bias is not None}, activation={self.activation!r}, "
+            f"dropout={self.dropout}, rule={self.rule!r}"
+        )
+
+    def _run(self, x: Tensor, weight: Tensor, graph: Graph | None) -> Tensor:
+        self._check_settings()
+        norm = self.norm
+        y, moments = fused_layer(
+            x,
+            weight,
+            self.bias,
+            graph=graph,
+            norm=None if norm is None else _read_norm(norm, x),
+            activation=self.activation,
+            dropout=float(self.dropout) if self.training else 0.0,
+            rule=self._rule,
+        )
+        if norm is not None and moments is not None and norm.training and norm.track_running_stats:
+            _track(norm, moments, math.prod(x.shape[:-1]))
+        return y
+
+
+def _read_norm(norm: nn.Module, x: Tensor) -> BatchNorm:
+    if not isinstance(norm, nn.BatchNorm1d):
+        raise TypeError(f"a fused layer's norm must be a BatchNorm1d; got {type(norm).__name__}")
+    if not norm.training and norm.running_mean is not None:
+        return BatchNorm(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
+    if math.prod(x.shape[:-1]) == 1:
+        raise ValueError(
+            f"batch norm needs more than one row in training; got x of shape {list(x.shape)}"
+        )
+    return BatchNorm(norm.weight, norm.bias, None, None, norm.eps)
+
+
+def _track(norm: nn.BatchNorm1d, moments: Tensor, rows: int) -> None:
+    """Updates the running statistics as `BatchNorm1d` does."""
+    mean, variance, batches = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    if mean is None or variance is None or batches is None:
+        return
+    with torch.no_grad():
+        batches.add_(1)
+        if rows > 0:
+            share = 1 / batches.to(moments.dtype) if norm.momentum is None else norm.momentum
+            mean.copy_(mean.to(moments.dtype).lerp(moments[0], share))
+            variance.copy_(variance.to(moments.dtype).lerp(moments[1] * (rows / (rows - 1)), share))
