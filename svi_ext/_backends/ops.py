@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from svi_ext import _backends
-from svi_ext._backends.primitives import Csr, Tail, sum_dtype
+from svi_ext._backends.primitives import Backend, Csr, Tail, sum_dtype
 
 _library = torch.library.Library("svi_ext", "DEF")
 
@@ -69,7 +69,7 @@ def aggregate(
     return x.new_empty(batches * (matrix.offsets.shape[0] - 1), x.shape[1])
 
 
-def _aggregate_into(backend: _backends.Backend, into: Tensor, *arguments: Any) -> None:
+def _aggregate_into(backend: Backend, into: Tensor, *arguments: Any) -> None:
     x, batches, bias, activation, matrix = arguments
     backend.aggregate(x, batches, bias, activation, matrix, into)
 

@@ -1,0 +1,69 @@
+// The module svi_ext._C. Its types are in svi_ext/_C.pyi.
+#include <pybind11/pybind11.h>
+
+#include "casters.h"
+#include "cpu/runtime.h"
+
+namespace py = pybind11;
+
+namespace svi {
+
+template <>
+struct Passed<cpu::Matrix> : PassedAsTuple<cpu::Matrix, void*, int64_t, int64_t, int64_t> {};
+template <>
+struct Passed<cpu::Csr>
+    : PassedAsTuple<cpu::Csr, int64_t, const int64_t*, const int32_t*, const void*> {};
+template <>
+struct Passed<cpu::Tail> : PassedAsTuple<cpu::Tail, cpu::Activation, const void*, const int64_t*,
+                                         const int64_t*, int32_t, double> {};
+
+namespace {
+
+template <class... Arguments>
+void bind(py::class_<cpu::Kernels>& kernels, const char* name,
+          void (*cpu::Kernels::*kernel)(Arguments...)) {
+  kernels.def(
+      name,
+      [kernel](const cpu::Kernels& self, typename Passed<Arguments>::type... arguments) {
+        (self.*kernel)(Passed<Arguments>::get(arguments)...);
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
+
+// {instruction set: [kernels for each dtype]}, the fastest set first.
+py::dict cpu_kernels() {
+  py::dict sets;
+  for (const auto& set : cpu::instruction_sets()) {
+    py::list by_dtype;
+    for (const auto dtype : {cpu::Dtype::kFloat32, cpu::Dtype::kFloat64, cpu::Dtype::kBfloat16,
+                             cpu::Dtype::kFloat16}) {
+      by_dtype.append(set.kernels(dtype));
+    }
+    sets[set.name.c_str()] = by_dtype;
+  }
+  return sets;
+}
+
+}  // namespace
+}  // namespace svi
+
+PYBIND11_MODULE(_C, module) {
+  using svi::cpu::Kernels;
+  py::class_<Kernels> kernels(module, "CpuKernels");
+  svi::bind(kernels, "aggregate", &Kernels::aggregate);
+  svi::bind(kernels, "entry_dots", &Kernels::entry_dots);
+  svi::bind(kernels, "moments", &Kernels::moments);
+  svi::bind(kernels, "activate", &Kernels::activate);
+  svi::bind(kernels, "cotangent_sums", &Kernels::cotangent_sums);
+  svi::bind(kernels, "cotangents", &Kernels::cotangents);
+
+  module.def("cpu_kernels", &svi::cpu_kernels);
+  module.def("advise_huge_pages", [](uintptr_t address, size_t bytes) {
+    svi::cpu::advise_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

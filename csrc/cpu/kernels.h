@@ -1,0 +1,70 @@
+// The CPU kernels' interface. svi_ext/_backends/primitives.py says what each one computes.
+// Nothing here checks its arguments: the Python layer has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace svi::cpu {
+
+enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
+
+// The codes of svi_ext/_activations.py.
+enum class Activation {
+  kNone,
+  kRelu,
+  kLeakyRelu,
+  kSigmoid,
+  kTanh,
+  kSoftplus,
+  kElu,
+  kGelu,
+  kSilu,
+  kProbit,
+  kSoftmax
+};
+
+// Columns are adjacent; `stride` is in elements. `data` is null for an absent operand.
+struct Matrix {
+  void* data;
+  int64_t rows, columns, stride;
+};
+
+// Untyped pointers below are contiguous, and double for float64 operands and float otherwise.
+struct Csr {
+  int64_t rows;
+  const int64_t* offsets;
+  const int32_t* columns;
+  const void* values;
+};
+
+struct Tail {
+  Activation activation;
+  const void* norm;     // [4, F] or null
+  const int64_t* seed;  // [2], or null without dropout
+  const int64_t* row_ids;
+  int32_t keep_threshold;
+  double keep_scale;
+};
+
+// One instruction set's kernels for one dtype.
+struct Kernels {
+  void (*aggregate)(Csr a, Matrix x, int64_t batches, const void* bias, Activation activation,
+                    bool accumulate, Matrix out, int threads);
+  void (*entry_dots)(Csr a, Matrix left, Matrix right, int64_t batches, void* out, int threads);
+  void (*moments)(Matrix u, void* out, int threads);
+  void (*activate)(Matrix u, Tail tail, Matrix out, int threads);
+  void (*cotangent_sums)(Matrix grad, Matrix u, Tail tail, void* out, int threads);
+  void (*cotangents)(Matrix grad, Matrix u, Tail tail, const void* means, Matrix skipped_out,
+                     Matrix true_out, int threads);
+};
+
+// kernels.cpp defines one of these each time that it is compiled.
+const Kernels& kernels_baseline(Dtype dtype);
+const Kernels& kernels_avx2(Dtype dtype);
+const Kernels& kernels_avx512(Dtype dtype);
+
+// Zeroed memory on a cache line, for std::free. Throws std::bad_alloc.
+void* allocate_zeroed(size_t bytes);
+
+}  // namespace svi::cpu

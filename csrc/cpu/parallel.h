@@ -1,0 +1,74 @@
+// Threads and their scratch memory. Work is cut into tasks by its shape alone, and sums across
+// tasks are added in task order, so no result depends on the thread count or on timing.
+#pragma once
+
+#include <cstdlib>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "cpu/kernels.h"
+#include "cpu/simd.h"
+
+namespace svi::cpu {
+namespace {
+
+// Elements that make a task worth handing to another thread.
+constexpr int64_t kTaskElements = 1 << 15;
+
+template <class T>
+SVI_INLINE T* row_of(const Matrix& matrix, int64_t row) {
+  return static_cast<T*>(matrix.data) + row * matrix.stride;
+}
+
+// Zeroed rows, each on its own cache lines and so padded to whole vectors.
+template <class S>
+class Rows {
+ public:
+  Rows(int64_t count, int64_t width)
+      : stride(ceil_div(width * sizeof(S), 64) * 64 / sizeof(S)),
+        data_(static_cast<S*>(allocate_zeroed(count * stride * sizeof(S)))) {}
+  Rows(const Rows&) = delete;
+  ~Rows() { std::free(data_); }
+  SVI_INLINE S* operator[](int64_t row) const { return data_ + row * stride; }
+
+  // Copies a contiguous [count, width] array in, if there is one.
+  void fill(const void* from, int64_t count, int64_t width) {
+    for (int64_t row = 0; from && row < count; ++row) {
+      __builtin_memcpy((*this)[row], static_cast<const S*>(from) + row * width, width * sizeof(S));
+    }
+  }
+
+  const int64_t stride;
+
+ private:
+  S* const data_;
+};
+
+// Calls body(task, thread). It must not throw, so scratch memory is allocated beforehand.
+template <class Body>
+void parallel_for(int64_t tasks, [[maybe_unused]] int threads, Body body) {
+#ifdef _OPENMP
+  if (tasks > 1 && threads > 1) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+    return;
+  }
+#endif
+  for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+}
+
+// Rows cut into runs of equal length.
+struct RowRuns {
+  int64_t rows, length, count;
+  RowRuns(int64_t rows, int64_t width, int64_t most = 256)
+      : rows(rows),
+        length(max(ceil_div(kTaskElements, max(width, 1)), ceil_div(rows, most))),
+        count(ceil_div(rows, length)) {}
+  int64_t begin(int64_t run) const { return run * length; }
+  int64_t end(int64_t run) const { return min(begin(run) + length, rows); }
+};
+
+}  // namespace
+}  // namespace svi::cpu

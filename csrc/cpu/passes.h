@@ -1,0 +1,147 @@
+// The passes over a layer's [R, F] matrices: moments, the tail, and the two cotangents.
+#pragma once
+
+#include "cpu/tail.h"
+
+namespace svi::cpu {
+namespace {
+
+// Rows summed in the working precision before their sum joins a double.
+constexpr int64_t kSumBlock = 64;
+
+template <class T>
+SVI_INLINE const T* optional_row(const Matrix& matrix, int64_t row) {
+  return matrix.data ? row_of<T>(matrix, row) : nullptr;
+}
+
+template <class S>
+SVI_INLINE void add_to(S* sums, Vec<S> v) {
+  store(sums, load(sums) + v);
+}
+
+// Joins `added` rows to the mean and the sum of squared deviations of `seen` rows.
+SVI_INLINE void merge_moments(double& mean, double& squares, double seen, double added_mean,
+                              double added_squares, double added) {
+  const double step = added_mean - mean, share = added / (seen + added);
+  mean += step * share;
+  squares += added_squares + seen * share * step * step;
+}
+
+template <class T>
+void moments(Matrix u, void* out, int threads) {
+  using S = Sum<T>;
+  const int64_t width = u.columns;
+  const RowRuns runs(u.rows, width);
+  const Rows<double> partial(2 * runs.count, width);
+  const Rows<S> scratch(3 * threads, width);
+
+  parallel_for(runs.count, threads, [&](int64_t run, int thread) {
+    S *pivot = scratch[3 * thread], *sum = scratch[3 * thread + 1];
+    S* square = scratch[3 * thread + 2];
+    double *mean = partial[2 * run], *squares = partial[2 * run + 1];
+    for (int64_t first = runs.begin(run); first < runs.end(run); first += kSumBlock) {
+      // Measured from the block's first row, a large mean cancels before anything is squared.
+      for_vectors<T>(width, [&](int64_t c, auto count) {
+        store(pivot + c, load(row_of<T>(u, first) + c, count));
+        store(sum + c, Vec<S>{});
+        store(square + c, Vec<S>{});
+      });
+      const int64_t size = min(kSumBlock, runs.end(run) - first);
+      for (int64_t row = first + 1; row < first + size; ++row) {
+        const T* values = row_of<T>(u, row);
+        for_vectors<T>(width, [=](int64_t c, auto count) {
+          const Vec<S> deviation = load(values + c, count) - load(pivot + c);
+          add_to(sum + c, deviation);
+          add_to(square + c, deviation * deviation);
+        });
+      }
+      const double seen = first - runs.begin(run), per_row = 1.0 / size;
+      for (int64_t c = 0; c < width; ++c) {
+        const double shift = sum[c] * per_row;
+        merge_moments(mean[c], squares[c], seen, pivot[c] + shift, square[c] - sum[c] * shift,
+                      size);
+      }
+    }
+  });
+
+  double *mean = partial[0], *squares = partial[1];
+  for (int64_t run = 1; run < runs.count; ++run) {
+    for (int64_t c = 0; c < width; ++c) {
+      merge_moments(mean[c], squares[c], runs.begin(run), partial[2 * run][c],
+                    partial[2 * run + 1][c], runs.end(run) - runs.begin(run));
+    }
+  }
+  for (int64_t c = 0; c < width; ++c) {
+    static_cast<S*>(out)[c] = mean[c];
+    static_cast<S*>(out)[width + c] = squares[c] < 0 ? 0 : squares[c] / u.rows;
+  }
+}
+
+template <class T>
+void activate(Matrix u, Tail tail, Matrix out, int threads) {
+  const RowRuns runs(u.rows, u.columns);
+  const RowTail<T> row_tail(tail, u.columns, threads);
+  parallel_for(runs.count, threads, [&](int64_t run, int thread) {
+    for (int64_t row = runs.begin(run); row < runs.end(run); ++row) {
+      row_tail.activate(thread, row, row_of<T>(u, row), row_of<T>(out, row));
+    }
+  });
+}
+
+template <class T>
+void cotangent_sums(Matrix grad, Matrix u, Tail tail, void* out, int threads) {
+  using S = Sum<T>;
+  const int64_t width = grad.columns;
+  const RowRuns runs(grad.rows, width);
+  const RowTail<T> row_tail(tail, width, threads);
+  const Rows<double> partial(4 * max(runs.count, 1), width);
+  const Rows<S> scratch(4 * threads, width);
+
+  parallel_for(runs.count, threads, [&](int64_t run, int thread) {
+    S* sums = scratch[4 * thread];
+    const int64_t stride = scratch.stride;
+    for (int64_t first = runs.begin(run); first < runs.end(run); first += kSumBlock) {
+      for (int64_t row = first; row < min(first + kSumBlock, runs.end(run)); ++row) {
+        const auto pulled =
+            row_tail.pull_back(thread, row, row_of<T>(grad, row), optional_row<T>(u, row), true);
+        for (int64_t c = 0; c < width; c += kLanes<T>) {
+          const Vec<S> g = load(pulled.skipped + c), m = load(pulled.true_ + c);
+          add_to(sums + c, g);
+          add_to(sums + 2 * stride + c, m);
+          if (!tail.norm) continue;
+          add_to(sums + stride + c, g * load(pulled.standard + c));
+          add_to(sums + 3 * stride + c, m * load(pulled.standard + c));
+        }
+      }
+      for (int kind = 0; kind < 4; ++kind) {
+        for (int64_t c = 0; c < width; ++c) partial[4 * run + kind][c] += sums[kind * stride + c];
+      }
+      __builtin_memset(sums, 0, 4 * stride * sizeof(S));
+    }
+  });
+
+  for (int kind = 0; kind < 4; ++kind) {
+    for (int64_t run = 1; run < runs.count; ++run) {
+      for (int64_t c = 0; c < width; ++c) partial[kind][c] += partial[4 * run + kind][c];
+    }
+    for (int64_t c = 0; c < width; ++c) static_cast<S*>(out)[kind * width + c] = partial[kind][c];
+  }
+}
+
+template <class T>
+void cotangents(Matrix grad, Matrix u, Tail tail, const void* means, Matrix skipped_out,
+                Matrix true_out, int threads) {
+  const RowRuns runs(grad.rows, grad.columns);
+  const RowTail<T> row_tail(tail, grad.columns, threads, means);
+  parallel_for(runs.count, threads, [&](int64_t run, int thread) {
+    for (int64_t row = runs.begin(run); row < runs.end(run); ++row) {
+      const auto pulled = row_tail.pull_back(thread, row, row_of<T>(grad, row),
+                                             optional_row<T>(u, row), true_out.data != nullptr);
+      if (skipped_out.data) row_tail.write_cotangent(pulled, true, row_of<T>(skipped_out, row));
+      if (true_out.data) row_tail.write_cotangent(pulled, false, row_of<T>(true_out, row));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace svi::cpu

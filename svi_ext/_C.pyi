@@ -1,0 +1,45 @@
+from typing import TypeAlias
+
+# Tensors cross as addresses, and an absent one as 0.
+_Matrix: TypeAlias = tuple[int, int, int, int]  # address, rows, columns, row stride
+_Csr: TypeAlias = tuple[int, int, int, int]  # rows, offsets, columns, values
+# activation, norm, seed, row ids, keep threshold, keep scale
+_Tail: TypeAlias = tuple[int, int, int, int, int, float]
+
+class CpuKernels:
+    def aggregate(
+        self,
+        a: _Csr,
+        x: _Matrix,
+        batches: int,
+        bias: int,
+        activation: int,
+        accumulate: bool,
+        out: _Matrix,
+        threads: int,
+        /,
+    ) -> None: ...
+    def entry_dots(
+        self, a: _Csr, left: _Matrix, right: _Matrix, batches: int, out: int, threads: int, /
+    ) -> None: ...
+    def moments(self, u: _Matrix, out: int, threads: int, /) -> None: ...
+    def activate(self, u: _Matrix, tail: _Tail, out: _Matrix, threads: int, /) -> None: ...
+    def cotangent_sums(
+        self, grad: _Matrix, u: _Matrix, tail: _Tail, out: int, threads: int, /
+    ) -> None: ...
+    def cotangents(
+        self,
+        grad: _Matrix,
+        u: _Matrix,
+        tail: _Tail,
+        means: int,
+        skipped_out: _Matrix,
+        true_out: _Matrix,
+        threads: int,
+        /,
+    ) -> None: ...
+
+threaded: bool
+
+def cpu_kernels() -> dict[str, list[CpuKernels]]: ...
+def advise_huge_pages(address: int, size: int, /) -> None: ...

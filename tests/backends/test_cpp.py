@@ -1,0 +1,92 @@
+"""What is particular to the compiled CPU kernels."""
+
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import svi_ext
+from svi_ext import _C
+from svi_ext._backends.cpp import CppBackend
+from svi_ext._backends.primitives import Csr, Tail
+
+CSRC = Path(__file__).resolve().parents[2] / "csrc"
+
+
+@pytest.fixture(params=list(_C.cpu_kernels()))
+def kernels(request):
+    return CppBackend(request.param)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_read_exactly_and_rounded_to_nearest_even(kernels, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    for factor in (1.0, 1.5, 0.5, 1 / 3, 1.0001, 1e-3):  # 1.5 and 0.5 give ties
+        scaling = Csr(torch.arange(257), torch.arange(256).int(), torch.full((256,), factor))
+        want = (every.float() * scaling.values[0]).to(dtype)
+        got = kernels.aggregate(every, 1, None, None, scaling)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_results_do_not_depend_on_the_thread_count(kernels):
+    u, grad = torch.randn(2, 3000, 70)
+    graph = svi_ext.Graph.from_edge_index(torch.randint(3000, (2, 20_000)), 3000)
+    matrix = graph._adjacency(u.dtype)[0].matrix
+    tail = Tail("tanh", torch.randn(4, 70), 0.2, torch.tensor([1, 2]))
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(
+                [
+                    kernels.aggregate(u, 1, None, None, matrix),
+                    kernels.entry_dots(grad, u, 1, matrix),
+                    kernels.moments(u),
+                    kernels.cotangent_sums(grad, u, tail),
+                ]
+            )
+    finally:
+        torch.set_num_threads(before)
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))
+
+
+def test_python_threads_can_run_kernels_at_once():
+    kernels, inputs = CppBackend(), torch.randn(4, 2000, 64)
+    results = {}
+
+    def work(index):
+        results[index] = [kernels.activate(inputs[index], Tail("softmax")) for _ in range(10)]
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for index, x in enumerate(inputs):
+        torch.testing.assert_close(torch.stack(results[index]), x.softmax(1).expand(10, -1, -1))
+
+
+def test_the_environment_can_choose_the_instruction_set(monkeypatch):
+    slowest = list(_C.cpu_kernels())[-1]
+    monkeypatch.setenv("SVI_EXT_ISA", slowest)
+    assert CppBackend().instruction_set == slowest
+    monkeypatch.setenv("SVI_EXT_ISA", "mmx")
+    with pytest.raises(ValueError, match=f"SVI_EXT_ISA.*{slowest}.*mmx"):
+        CppBackend()
+
+
+@pytest.mark.skipif(not (shutil.which("c++") and shutil.which("nm")), reason="needs c++ and nm")
+def test_the_kernels_share_no_code_across_instruction_sets(tmp_path):
+    """The linker keeps one copy of a shared symbol, which an older processor might not run."""
+    compiled = tmp_path / "kernels.o"
+    flags = "-std=c++17", "-O0", "-fno-exceptions", f"-I{CSRC}", "-DSVI_KERNELS=kernels_baseline"
+    subprocess.run(["c++", *flags, "-c", CSRC / "cpu/kernels.cpp", "-o", compiled], check=True)
+    symbols = subprocess.check_output(
+        ["nm", "--extern-only", "--defined-only", compiled], text=True
+    )
+    (only,) = symbols.splitlines()
+    assert "kernels_baseline" in only

@@ -1,0 +1,238 @@
+"""Each primitive on its own, against stock torch in float64, on every instruction set."""
+
+import pytest
+import torch
+from support.compare import assert_close
+from support.oracle import ACTIVATIONS
+
+from svi_ext import _backends
+from svi_ext._backends.primitives import Csr, Tail, sum_dtype
+
+pytestmark = pytest.mark.usefixtures("poisoned_outputs")
+
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+# Below, at and above each vector length and register tile.
+WIDTHS = [1, 3, 8, 17, 40, 64, 129, 300]
+ELEMENTWISE = [name for name in ACTIVATIONS if name != "softmax"]
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+@pytest.fixture(params=DTYPES, ids=name_of)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def variants(backend):
+    """The back end, or for `cpp` one instance for each instruction set of this processor."""
+    chosen = _backends.get(backend)
+    if backend != "cpp":
+        return [chosen]
+    from svi_ext import _C
+
+    return [type(chosen)(name) for name in _C.cpu_kernels()]
+
+
+@pytest.fixture
+def draw(dtype, device):
+    """Matrices are cut from wider ones of NaN, so that a read past a row's end shows."""
+
+    def draw(*shape, wide=False):
+        values = torch.randn(shape, device=device)
+        if wide:
+            return values.to(sum_dtype(dtype))
+        padded = torch.full((shape[0], shape[1] + 3), torch.nan, dtype=dtype, device=device)
+        return padded[:, 1:-2].copy_(values)
+
+    return draw
+
+
+def exact(*tensors):
+    return [None if tensor is None else tensor.cpu().double() for tensor in tensors]
+
+
+def random_matrix(rows, columns, draw, device):
+    """Rectangular, with empty rows at both ends, a hub and repeated columns; and its dense form."""
+    counts = torch.randint(7, (rows,))
+    counts[[0, -1]], counts[2] = 0, 300
+    row_of_entry = torch.repeat_interleave(counts)
+    column_of_entry = torch.randint(columns, row_of_entry.shape)
+    values = draw(len(row_of_entry), wide=True)
+    dense = torch.zeros(rows, columns, dtype=torch.float64)
+    dense.index_put_((row_of_entry, column_of_entry), *exact(values), accumulate=True)
+    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    matrix = Csr(offsets.to(device), column_of_entry.int().to(device), values)
+    return matrix, dense, (row_of_entry, column_of_entry)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_aggregate_and_entry_dots(variants, draw, device, dtype, width):
+    batches, rows, columns = 2, 13, 9
+    matrix, dense, entries = random_matrix(rows, columns, draw, device)
+    x, left = draw(batches * columns, width), draw(batches * rows, width)
+    bias = draw(width, wide=True)
+    x64, left64, bias64 = exact(x, left, bias)
+    x64, left64 = x64.view(batches, columns, width), left64.view(batches, rows, width)
+    product = (dense @ x64).flatten(0, 1)
+    for backend in variants:
+        assert_close(backend.aggregate(x, batches, None, None, matrix), product)
+        assert_close(backend.aggregate(x, batches, bias, "relu", matrix), (product + bias64).relu())
+        into = left.clone(memory_format=torch.contiguous_format)
+        backend.aggregate(x, batches, bias, "silu", matrix, into)
+        assert_close(into, ACTIVATIONS["silu"](product + left64.flatten(0, 1) + bias64))
+        assert_close(
+            backend.entry_dots(left, x, batches, matrix), (left64 @ x64.mT).sum(0)[entries]
+        )
+
+
+def test_a_matrix_without_columns_gives_the_bias(variants, draw, device):
+    offsets = torch.zeros(4, dtype=torch.int64, device=device)
+    matrix, bias = Csr(offsets, offsets[:0].int(), draw(0, wide=True)), draw(5, wide=True)
+    for backend in variants:
+        assert_close(backend.aggregate(draw(0, 5), 1, bias, None, matrix), bias.expand(3, 5))
+
+
+SHAPES = [(0, 3, 2), (1, 1, 1), (7, 5, 3), (67, 40, 17), (301, 129, 70), (530, 33, 260)]
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+def test_dense_products(variants, draw, rows, inputs, outputs):
+    x, weight, cotangent = draw(rows, inputs), draw(outputs, inputs), draw(rows, outputs)
+    bias = draw(outputs, wide=True)
+    x64, weight64, cotangent64, bias64 = exact(x, weight, cotangent, bias)
+    for backend in variants:
+        assert_close(backend.linear(cotangent, weight.T, None, None), cotangent64 @ weight64)
+        assert_close(backend.linear(x, weight, bias, "relu"), (x64 @ weight64.T + bias64).relu())
+        d_weight, column_sums = backend.weight_grad(cotangent, x)
+        assert d_weight.dtype == column_sums.dtype == sum_dtype(x.dtype)
+        assert_close(d_weight, cotangent64.T @ x64)
+        assert_close(column_sums, cotangent64.sum(0))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (2, 17), (65, 40), (2500, 33)])
+def test_moments(variants, draw, rows, width):
+    u = draw(rows, width).add_(20)
+    variance, mean = torch.var_mean(*exact(u), 0, correction=0)
+    for backend in variants:
+        got = backend.moments(u)
+        assert_close(got[0], mean)
+        assert_close(got[1], variance)
+
+
+def random_tail(activation, width, draw, device, *, norm, dropout):
+    coefficients = draw(4, width, wide=True) / 2 if norm else None
+    seed = torch.randint(2**32, (2,), device=device) if dropout else None
+    return Tail(activation, coefficients, dropout, seed)
+
+
+def mask_of(tail, shape):
+    """The scaled dropout mask, from the hash written out on Python integers."""
+    if tail.seed is None:
+        return torch.ones(shape, dtype=torch.float64)
+
+    def mix(bits):
+        bits %= 2**32
+        bits = (bits ^ bits >> 16) * 0x21F0AAAD % 2**32
+        bits = (bits ^ bits >> 15) * 0x735A2D97 % 2**32
+        return bits ^ bits >> 15
+
+    row_seed, column_seed = tail.seed.tolist()
+    rows = range(shape[0]) if tail.row_ids is None else tail.row_ids.tolist()
+    keys = [mix(column ^ column_seed) for column in range(shape[1])]
+    draws = torch.tensor([[mix(mix(row ^ row_seed) + key) >> 8 for key in keys] for row in rows])
+    return (draws >= round(tail.dropout * 2**24)).double() / (1 - tail.dropout)
+
+
+def tail_oracle(u, grad, means, tail):
+    """Y, the four column sums, B(G) and B(M)."""
+    u, grad, means, norm = exact(u, grad, means, tail.norm)
+    standard = torch.zeros_like(u) if norm is None else (u - norm[0]) * norm[1]
+    z = (u.clone() if norm is None else standard * norm[2] + norm[3]).requires_grad_()
+    mask = mask_of(tail, u.shape)
+    y = ACTIVATIONS[tail.activation](z) * mask
+    g, (m,) = grad * mask, torch.autograd.grad(y, z, grad)
+    sums = torch.stack([part.sum(0) for part in (g, g * standard, m, m * standard)])
+    if means is not None:
+        g, m = g - means[0] - standard * means[1], m - means[2] - standard * means[3]
+    scale = 1 if norm is None else norm[1] * norm[2]
+    return y, sums, g * scale, m * scale
+
+
+TAILS = {
+    "plain": {"norm": False, "dropout": 0.0},
+    "norm and dropout": {"norm": True, "dropout": 0.3},
+}
+
+
+@pytest.mark.parametrize("options", TAILS.values(), ids=TAILS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_tail_passes(variants, draw, device, activation, options):
+    for rows, width in [(5, 2), (9, 37), (70, 16)]:
+        tail = random_tail(activation, width, draw, device, **options)
+        u, grad = draw(rows, width), draw(rows, width)
+        means = draw(4, width, wide=True) if options["norm"] else None
+        y, sums, skipped, true = tail_oracle(u, grad, means, tail)
+        for backend in variants:
+            assert_close(backend.activate(u, tail), y)
+            assert_close(backend.cotangent_sums(grad, u, tail), sums)
+            both = backend.cotangents(grad, u, means, True, True, tail)
+            assert_close(both[:, :width], skipped)
+            assert_close(both[:, width:], true)
+            assert_close(backend.cotangents(grad, u, means, True, False, tail), skipped)
+            assert_close(backend.cotangents(grad, u, means, False, True, tail), true)
+
+
+@pytest.mark.parametrize("options", TAILS.values(), ids=TAILS)
+@pytest.mark.parametrize("activation", ["relu", "softmax"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES[2:])
+def test_dense_backward(variants, draw, device, activation, options, rows, inputs, outputs):
+    tail = random_tail(activation, outputs, draw, device, **options)
+    x, weight = draw(rows, inputs), draw(outputs, inputs)
+    u, grad = draw(rows, outputs), draw(rows, outputs)
+    means = draw(4, outputs, wide=True) / 8 if options["norm"] else None
+    _, _, skipped, true = tail_oracle(u, grad, means, tail)
+    x64, weight64 = exact(x, weight)
+    # Cotangents may be rounded to the operands' dtype before they are multiplied.
+    tolerance = None if x.element_size() > 2 else 4 * torch.finfo(x.dtype).eps
+    for backend in variants:
+        for skip, given_x, given_weight in [
+            (True, x, weight),
+            (False, x, weight),
+            (True, x, None),
+            (True, None, weight),
+        ]:
+            got = backend.dense_backward(grad, u, means, given_x, given_weight, skip, tail)
+            own = skipped if skip else true
+            wanted = own.T @ x64, own.sum(0), true @ weight64
+            operands = given_x, given_x, given_weight
+            for result, want, operand in zip(got, wanted, operands, strict=True):
+                assert_close(result, torch.empty(0) if operand is None else want, tolerance)
+
+
+def test_dropout_follows_the_original_rows(variants, draw, device):
+    tail = random_tail(None, 21, draw, device, norm=False, dropout=0.5)
+    u, part = draw(30, 21), torch.randperm(30, device=device)[:11]
+    for backend in variants:
+        whole = backend.activate(u, tail)
+        of_part = tail._replace(row_ids=part)
+        assert torch.equal(backend.activate(u[part], of_part), whole[part])
+        assert torch.equal(
+            backend.cotangents(u[part], None, None, False, True, of_part), whole[part]
+        )
+
+
+@pytest.mark.parametrize("activation", ELEMENTWISE)
+def test_float32_formulas_hold_element_by_element_into_the_tails(variants, device, activation):
+    sizes = torch.cat([torch.logspace(-8, 2.2, 600), torch.tensor([0, 1e4, 1e15])])
+    z = torch.stack([sizes, -sizes]).to(device)
+    grad, tail = torch.ones_like(z), Tail(activation)
+    y, _, _, slope = tail_oracle(z, grad, None, tail)
+    for backend in variants:
+        got = backend.activate(z, tail), backend.cotangents(grad, z, None, False, True, tail)
+        # The slopes of GELU and SiLU cross zero, where only an absolute error means anything.
+        floors = 1e-15, 2e-7 if activation in ("gelu", "silu") else 1e-15
+        for result, want, floor in zip(got, (y, slope), floors, strict=True):
+            torch.testing.assert_close(*exact(result, want), rtol=2e-5, atol=floor)
