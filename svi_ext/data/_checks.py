@@ -1,0 +1,39 @@
+"""Consistency checks. Each takes the name to blame: a file for a reader, a field otherwise."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+UNLABELLED = -1
+
+
+def check_node_ids(name: object, ids: Tensor, num_nodes: int) -> None:
+    outside = (ids < 0) | (ids >= num_nodes)
+    if outside.any():
+        raise ValueError(
+            f"{name}: node id {int(ids[outside][0])} is outside 0..{num_nodes - 1} "
+            f"(ids start at 0, and there are {num_nodes} nodes)"
+        )
+
+
+def check_splits(splits: Mapping[str, Tensor], y: Tensor) -> None:
+    """Splits hold labelled nodes, each once: an overlap would inflate the reported accuracy."""
+    uses = torch.zeros_like(y)
+    for name, ids in splits.items():
+        if len(ids) == 0:
+            raise ValueError(f"{name}: the split is empty")
+        check_node_ids(name, ids, len(y))
+        uses += torch.bincount(ids, minlength=len(y))
+        for faulty, cause in (
+            (y[ids] == UNLABELLED, "has no label"),
+            (uses[ids] > 1, "is listed twice, here or in another split"),
+        ):
+            if faulty.any():
+                raise ValueError(f"{name}: node {int(ids[faulty][0])} {cause}")
+
+
+def check_finite(name: object, x: Tensor) -> None:
+    rows = x.isfinite().all(dim=1).logical_not().nonzero()
+    if len(rows):
+        raise ValueError(f"{name}: row {int(rows[0]) + 1} holds NaN or an infinite value")

@@ -1,0 +1,84 @@
+"""The container that every reader fills."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from svi_ext._graph import Graph
+from svi_ext.data._checks import UNLABELLED, check_node_ids, check_splits
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GraphData:
+    """One graph with a class for each node.
+
+    Attributes:
+        x: Features ``[N, F]``, or None when the data has none.
+        edge_index: Sources and targets ``[2, E]``, int64, with the direction as in the file.
+        y: Classes ``[N]``, int64, counted from 0. An unlabelled node has -1.
+        train_index, val_index, test_index: Node ids, int64. All None when there is no split.
+    """
+
+    x: Tensor | None
+    edge_index: Tensor
+    y: Tensor
+    train_index: Tensor | None = None
+    val_index: Tensor | None = None
+    test_index: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _check_int64("y", self.y, "[N]", dims=1)
+        if self.num_nodes == 0 or self.y.min() < UNLABELLED:
+            raise ValueError("y must hold a class from 0 up, or -1 for none, for at least one node")
+        _check_int64("edge_index", self.edge_index, "[2, E]", dims=2)
+        if len(self.edge_index) != 2:
+            raise ValueError(f"edge_index must have shape [2, E], got {_describe(self.edge_index)}")
+        check_node_ids("edge_index", self.edge_index, self.num_nodes)
+        if self.x is not None and not (
+            isinstance(self.x, Tensor)
+            and self.x.is_floating_point()
+            and self.x.shape[:-1] == self.y.shape
+        ):
+            raise ValueError(
+                f"x must be a floating-point tensor of shape [{self.num_nodes}, F], one row for "
+                f"each entry of y, got {_describe(self.x)}"
+            )
+        splits = {name: getattr(self, name) for name in ("train_index", "val_index", "test_index")}
+        if any(ids is not None for ids in splits.values()):
+            for name, ids in splits.items():
+                _check_int64(name, ids, "[nodes in the split]", dims=1)
+            check_splits(splits, self.y)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.y)
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.y.max()) + 1
+
+    def graph(self, *, directed: bool = False) -> Graph:
+        """Build the normalised graph, symmetrised and deduplicated unless ``directed``."""
+        edge_index, num_nodes = self.edge_index, self.num_nodes
+        if not directed:
+            source, target = edge_index
+            # Duplicate edges would add up, and a pair linked both ways would weigh 2.
+            keys = torch.cat([target * num_nodes + source, source * num_nodes + target]).unique()
+            edge_index = torch.stack([keys % num_nodes, keys // num_nodes])
+        return Graph.from_edge_index(edge_index, num_nodes)
+
+    def __repr__(self) -> str:
+        shapes = (f"{k}={v if v is None else list(v.shape)}" for k, v in vars(self).items())
+        return f"GraphData({', '.join(shapes)})"
+
+
+def _check_int64(name: str, value: object, shape: str, *, dims: int) -> None:
+    if not (isinstance(value, Tensor) and value.dtype == torch.int64 and value.dim() == dims):
+        raise ValueError(f"{name} must be an int64 tensor of shape {shape}, got {_describe(value)}")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return "None" if value is None else type(value).__name__

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import svi_ext
+from svi_ext.data import GraphData
+from svi_ext.data._random import draw_split
+
+# 0 and 1 link both ways, 1 -> 2 is repeated, 2 has a loop, and 3 is isolated.
+FIELDS = {
+    "x": torch.ones(4, 2),
+    "edge_index": torch.tensor([[0, 1, 1, 1, 2], [1, 0, 2, 2, 2]]),
+    "y": torch.tensor([0, 1, 1, 0]),
+}
+
+
+@pytest.mark.parametrize(
+    ("directed", "adjacency"),
+    [
+        (False, [[1, 1, 0, 0], [1, 1, 1, 0], [0, 1, 1, 0], [0, 0, 0, 1]]),
+        (True, [[1, 1, 0, 0], [1, 1, 0, 0], [0, 2, 1, 0], [0, 0, 0, 1]]),
+    ],
+)
+def test_graph_is_symmetrised_and_deduplicated_unless_directed(directed, adjacency):
+    adjacency = torch.tensor(adjacency, dtype=torch.float32)
+    scale = adjacency.sum(dim=1).rsqrt()
+    got = svi_ext.aggregate(torch.eye(4), GraphData(**FIELDS).graph(directed=directed))
+    torch.testing.assert_close(got, scale[:, None] * adjacency * scale)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": torch.ones(3, 2)}, r"x must be .* \[4, F\]"),
+        ({"x": torch.ones(4, 2).long()}, "x must be a floating-point"),
+        ({"y": torch.zeros(4, 1).long()}, r"y must be an int64 tensor of shape \[N\]"),
+        ({"y": torch.tensor([0, 1, -2, 0])}, "y must hold a class from 0"),
+        ({"edge_index": FIELDS["edge_index"].T}, r"edge_index must have shape \[2, E\]"),
+        ({"edge_index": torch.tensor([[0], [4]])}, "edge_index: node id 4 is outside"),
+        ({"train_index": torch.ones(4).bool()}, "train_index must be an int64"),
+        ({"train_index": torch.tensor([0])}, "val_index must be .* got None"),
+    ],
+)
+def test_inconsistent_fields_are_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        GraphData(**FIELDS | change)
+
+
+def test_repr_shows_shapes():
+    assert repr(GraphData(**FIELDS)).startswith("GraphData(x=[4, 2], edge_index=[2, 5], y=[4], ")
+
+
+def test_a_drawn_split_divides_the_labelled_nodes():
+    y = torch.tensor([0, -1]).repeat(100)
+    split = draw_split(y, seed=1)
+    assert [len(ids) for ids in split] == [60, 20, 20]
+    assert torch.equal(torch.cat(split).sort().values, torch.arange(0, 200, 2))
+    assert torch.equal(split[0], draw_split(y, seed=1)[0])
+    assert not torch.equal(split[0], draw_split(y, seed=2)[0])
+    with pytest.raises(ValueError, match="at least 5 labelled nodes, got 4"):
+        draw_split(y[:8], seed=1)
