@@ -1,0 +1,136 @@
+from dataclasses import replace
+from statistics import mean
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, one_hot
+
+import svi_ext
+from svi_ext.data import load_graph
+from svi_ext.data._generate import generate_citation_graph
+from svi_ext.data._random import draw_split
+
+
+@pytest.fixture(scope="module")
+def data():
+    return generate_citation_graph(
+        num_nodes=600, num_edges=4_000, hub_degree=50, num_features=16, num_classes=4
+    )
+
+
+def test_svi_reaches_79_percent_on_cora(data_root):
+    cora = load_graph(data_root / "planetoid" / "Cora")
+    assert mean(svi_ext.train(cora, seed=seed).test_accuracy for seed in range(3)) >= 0.79
+
+
+@pytest.mark.parametrize("rule", ["svi", "backprop"])
+@pytest.mark.parametrize("recipe", [{}, {"loss": "squared_error", "norm": "batch", "layers": 3}])
+def test_learns_a_generated_graph(data, rule, recipe):
+    result = svi_ext.train(data, rule=rule, epochs=60, **recipe)
+    assert result.test_accuracy > 0.75  # The largest class holds about 0.39 of the nodes.
+
+
+@pytest.mark.parametrize("shape", [{"hidden": 4}, {"hidden": 32}, {"layers": 1}])
+@pytest.mark.parametrize("loss", ["cross_entropy", "squared_error"])
+def test_reports_the_loss_of_the_training_nodes(data, shape, loss):
+    result = svi_ext.train(data, epochs=1, lr=0, dropout=0, loss=loss, **shape)
+    nodes = draw_split(data.y, seed=0)[0]
+    outputs, classes = result.model(data.x, data.graph())[nodes], data.y[nodes]
+    if loss == "cross_entropy":
+        expected = cross_entropy(outputs, classes)
+    else:
+        torch.testing.assert_close(outputs.sum(dim=1), torch.ones(len(nodes)))
+        expected = (outputs - one_hot(classes)).square().sum() / len(nodes)
+    assert result.loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_figures_and_weights_are_those_of_the_best_validation_epoch(data):
+    train, val, test = torch.arange(600).split([20, 290, 290])
+    data = replace(data, train_index=train, val_index=val, test_index=test)
+    seen = []
+    result = svi_ext.train(data, epochs=60, lr=0.3, norm="batch", on_epoch=seen.append)
+    best = max(seen, key=lambda record: record["val_accuracy"])
+    assert seen == result.history
+    assert best["test_accuracy"] != seen[-1]["test_accuracy"]
+    assert (result.best_epoch, result.val_accuracy) == (best["epoch"], best["val_accuracy"])
+    assert (result.test_accuracy, result.loss) == (best["test_accuracy"], seen[-1]["loss"])
+    correct = result.model(data.x, data.graph()).argmax(dim=1) == data.y
+    assert result.test_accuracy == pytest.approx(correct[test].float().mean().item())
+
+
+def test_the_seed_alone_decides_a_run_and_the_callers_generator_is_untouched(data):
+    first = svi_ext.train(data, epochs=3)
+    torch.rand(1)
+    state = torch.get_rng_state()
+    assert svi_ext.train(data, epochs=3).history == first.history
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"rule": "backprop"},
+        {"layers": 3},
+        {"hidden": 8},
+        {"activation": "tanh"},
+        {"activation": None},
+        {"norm": "batch"},
+        {"dropout": 0},
+        {"loss": "squared_error"},
+        {"lr": 0.1},
+        {"momentum": 0},
+        {"weight_decay": 0.1},
+        {"directed": True},
+        {"seed": 1},
+    ],
+    ids=str,
+)
+def test_every_option_changes_the_run(data, option):
+    assert svi_ext.train(data, epochs=3, **option).loss != svi_ext.train(data, epochs=3).loss
+
+
+def test_runs_on_the_back_end_asked_for(data):
+    usual = svi_ext.train(data, epochs=3)
+    reference = svi_ext.train(data, epochs=3, backend="reference")
+    assert (usual.backend, reference.backend) == (svi_ext.backend_for(data.x), "reference")
+    assert usual.loss == pytest.approx(reference.loss, rel=1e-4)
+
+
+def test_the_model_takes_the_features_dtype(data):
+    result = svi_ext.train(replace(data, x=data.x.double()), epochs=1)
+    assert {parameter.dtype for parameter in result.model.parameters()} == {torch.float64}
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("rule", "sgd"),
+        ("loss", "hinge"),
+        ("activation", "swish"),
+        ("norm", "layer"),
+        ("backend", "abacus"),
+        ("layers", 0),
+        ("hidden", 0),
+        ("epochs", 0),
+        ("seed", -1),
+        ("dropout", 1),
+        ("momentum", -0.1),
+        ("lr", float("nan")),
+        ("weight_decay", "0.1"),
+        ("device", "abacus"),
+        ("device", "cuda:99"),
+        ("device", "meta"),
+    ],
+)
+def test_a_bad_option_is_named(data, option, value):
+    with pytest.raises(ValueError, match=f"^{option} .*{value}"):
+        svi_ext.train(data, **{option: value})
+
+
+def test_bad_data_is_named(data):
+    with pytest.raises(ValueError, match=r"no node features.*random_features"):
+        svi_ext.train(replace(data, x=None))
+    with pytest.raises(ValueError, match="x: row 1 holds NaN"):
+        svi_ext.train(replace(data, x=data.x * torch.nan))
+    with pytest.raises(TypeError, match="load_graph, got str"):
+        svi_ext.train("Cora")
