@@ -1,0 +1,145 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import svi_ext
+from svi_ext._cli import main
+from svi_ext.data._generate import generate_citation_graph
+
+COMMAND = [sys.executable, "-m", "svi_ext"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*argv):
+        status = main([str(argument) for argument in argv])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def featureless(tmp_path):
+    """A ring of ten nodes in OGB's layout, with no features and no split."""
+    (tmp_path / "num-node-list.csv").write_text("10\n")
+    (tmp_path / "node-label.csv").write_text("0\n1\n" * 5)
+    (tmp_path / "edge.csv").write_text("".join(f"{i},{(i + 1) % 10}\n" for i in range(10)))
+    return tmp_path
+
+
+def test_train_says_what_it_assumed(run):
+    status, out, err = run("train", "--epochs", 2)
+    assert status == 0
+    for phrase in ("generated citation graph", "Symmetrised", "60/20/20", "2/2"):
+        assert phrase in err
+    assert out.startswith("Test accuracy")
+    assert "on a generated graph" in out
+
+
+def test_json_holds_the_result_of_the_same_call_in_python(run):
+    options = {"rule": "backprop", "layers": 3, "hidden": 8, "activation": "tanh", "norm": "batch"}
+    options |= {"dropout": 0.1, "loss": "squared_error", "epochs": 2, "lr": 0.1, "momentum": 0.5}
+    options |= {"weight_decay": 0.01, "seed": 3, "device": "cpu", "backend": "reference"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    _, out, err = run("train", *flags, "--directed", "--json")
+    report = json.loads(out)
+    result = svi_ext.train(generate_citation_graph(seed=3), **options, directed=True)
+    assert (report["loss"], report["test_accuracy"]) == (result.loss, result.test_accuracy)
+    assert (report["format_version"], report["backend"], report["rule"]) == (
+        1,
+        "reference",
+        "backprop",
+    )
+    assert report["settings"] == options | {"directed": True}
+    assert (report["data"]["features"], report["data"]["symmetrised"]) == ("generated", False)
+    assert "Symmetrised" not in err
+
+
+def test_real_data_keeps_its_features_and_split(run, data_root):
+    _, out, err = run("train", "--data", data_root / "planetoid/Cora", "--epochs", 1, "--json")
+    summary = json.loads(out)["data"]
+    assert (summary["num_nodes"], summary["features"], summary["split"]) == (2708, "file", "file")
+    assert "random" not in err
+
+
+def test_a_graph_without_features_is_offered_stand_ins(run, featureless):
+    status, _, err = run("train", "--data", featureless)
+    assert status == 1
+    assert "has no node features; pass --random-features N" in err
+    status, out, err = run("train", "--data", featureless, "--random-features", 4, "--epochs", 1)
+    assert status == 0
+    assert "stand-in features" in err
+    assert "stand-in features" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "required: command"),
+        ("fly", "invalid choice: 'fly'"),
+        ("train --speed 3", "unrecognized arguments: --speed"),
+        ("train --rule sgd", "--rule: invalid choice"),
+        ("train --epochs many", "--epochs: invalid int"),
+        ("train --epochs 0 --json", "epochs must be at least 1"),
+        ("train --dropout 1.5", "dropout must be a number in [0, 1)"),
+        ("train --device cuda:99", "device 'cuda:99' can't be used"),
+        ("train --data no/such/folder", "no/such/folder: no such folder"),
+        ("train --data=", "--data is empty"),
+        ("train --random-features 8", "--random-features needs --data"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failing_status(run, arguments, cause):
+    status, out, err = run(*arguments.split())
+    assert status != 0
+    assert out == ""
+    (line,) = err.splitlines()
+    assert line.startswith("svi-ext: error: ")
+    assert cause in line
+
+
+def test_a_diverged_run_prints_no_result(run):
+    status, out, err = run("train", "--lr", 1e30, "--json")
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("svi-ext: error: training diverged")
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train --help", "info --help", "--version"])
+def test_help_and_version_succeed(run, arguments):
+    status, out, _ = run(*arguments.split())
+    assert status == 0
+    assert "svi-ext" in out
+
+
+def test_info_describes_this_installation(run):
+    report = json.loads(run("info", "--json")[1])
+    assert report["backend"] == svi_ext.backend_for(torch.empty(0))
+    assert report["backends"]["reference"]["available"] is True
+    assert report["threads"] == torch.get_num_threads()
+    assert report["versions"]["svi_ext"] == svi_ext.__version__
+    text = run("info")[1]
+    for phrase in (*report["backends"], torch.__version__, report["instruction_set"] or "none"):
+        assert phrase in text
+
+
+def test_ctrl_c_gives_no_traceback():
+    with subprocess.Popen(
+        [*COMMAND, "train", "--epochs", "1000000", "--json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background passes on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            assert any("60/20/20" in line for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            out, err = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, out) == (130, "")
+    assert err.endswith("svi-ext: interrupted\n")
+    assert "Traceback" not in err
