@@ -43,7 +43,9 @@ class CMakeBuild(build_ext):
 compiles = has_compiler() and sys.platform != "win32"
 setup(
     license="MIT",
-    packages=find_packages(include=["svi_ext", "svi_ext.*"]),
+    packages=[*find_packages(include=["svi_ext", "svi_ext.*"]), "svi_ext.kernels"],
+    # `kernels` is another project's import name.
+    package_dir={"svi_ext": "svi_ext", "svi_ext.kernels": "kernels"},
     package_data={"svi_ext": ["py.typed", "*.pyi"]},
     ext_modules=[Extension("svi_ext._C", sources=[])] if compiles else [],
     cmdclass={"build_ext": CMakeBuild},

@@ -68,7 +68,6 @@ def _automatic(device: torch.device) -> str:
     return chosen
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _select(requested: str | None, device: torch.device) -> str:
     if requested is None:
         return _automatic(device)
@@ -83,8 +82,12 @@ def _select(requested: str | None, device: torch.device) -> str:
 def backend_for(x: Tensor) -> str:
     """The name of the back end that would run on `x`."""
     check_dense("x", x)
-    name: str = _select(_request.name, x.device)
-    return name
+    if torch.compiler.is_compiling():
+        from svi_ext._backends.traced import select
+
+        name: str = select(_request.name, x.device)
+        return name
+    return _select(_request.name, x.device)
 
 
 @contextmanager

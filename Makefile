@@ -1,0 +1,46 @@
+# Every target sets up what it needs: a virtual environment, the dependencies and the build.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+# Extra arguments for the command that a target runs, as in `make test ARGS="-k graph"`.
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+NATIVE := $(shell find csrc -type f)
+INSTALLED := $(VENV)/installed-torch-$(TORCH)
+
+.PHONY: demo test test-slow lint bench install clean
+
+demo: install
+	$(BIN)/svi-ext train $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@# mypy checks the package as it is installed, with kernels/ inside it.
+	rm -rf build/typed/svi_ext && mkdir -p build/typed
+	cp -r svi_ext build/typed && cp -r kernels build/typed/svi_ext
+	cd build/typed && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p svi_ext
+
+bench: install
+	$(BIN)/python -m pytest bench $(ARGS)
+
+install: $(INSTALLED)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(NATIVE) | $(BIN)/python
+	rm -f $(VENV)/installed-torch-*
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --editable ".[test,lint]"
+	touch $@
+
+clean:
+	rm -rf build dist *.egg-info svi_ext/*.so $(VENV)/installed-torch-*

@@ -1,0 +1,25 @@
+"""How kernels divide a sparse matrix's rows among their workers. Made once for each graph."""
+
+import torch
+from torch import Tensor
+
+# The most entries that one worker sums. A hub left whole would keep a GPU waiting on one warp.
+PIECE_ENTRIES = 128
+
+
+def plan_segments(offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """`Csr.segments` and `Csr.hubs`."""
+    counts = offsets.diff()
+    pieces = ((counts + PIECE_ENTRIES - 1) // PIECE_ENTRIES).clamp_(min=1)  # [rows]
+    row = torch.repeat_interleave(pieces)  # [segments]
+    piece = torch.arange(len(row), device=row.device) - (pieces.cumsum(0) - pieces)[row]
+    first = offsets[row] + piece * PIECE_ENTRIES
+    length = (offsets[row + 1] - first).clamp_(max=PIECE_ENTRIES)
+    in_hub = pieces[row] > 1
+    target = torch.where(in_hub, -in_hub.cumsum(0), row)
+    longest_first = torch.argsort(length, descending=True, stable=True)
+
+    hub_rows = (pieces > 1).nonzero().flatten()
+    slots = pieces[hub_rows]
+    hubs = torch.stack([hub_rows, slots.cumsum(0) - slots, slots], 1)
+    return torch.stack([first, length, target], 1)[longest_first], hubs

@@ -1,0 +1,82 @@
+"""The package, installed outside the checkout in each way that users do. Needs a package index."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*command, cwd, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        command, cwd=cwd, env={**inherited, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, without what git ignores, as a repository of its own."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.stdout.splitlines()):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy", cwd=copy)
+    return copy
+
+
+def build(kind, repository, folder):
+    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", folder, cwd=repository)
+    (archive,) = folder.iterdir()
+    return archive
+
+
+def install_and_train(requirement, folder, **environment):
+    """Trains from a new environment that borrows this one's dependencies, but not its svi_ext."""
+    venv.create(folder / "env")
+    python = folder / "env/bin/python"
+    (packages,) = folder.glob("env/lib/python*/site-packages")
+    pip = sys.executable, "-m", "pip", "--python", python
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, cwd=folder, **environment)
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    where = run(python, "-c", "import svi_ext; print(svi_ext.__file__)", cwd=folder)
+    assert Path(where.stdout.strip()).parent == packages / "svi_ext"
+    assert (packages / "svi_ext/py.typed").exists()
+    assert list(packages.glob("svi_ext-*.dist-info/**/LICENSE"))
+    done = run(folder / "env/bin/svi-ext", "train", "--epochs", "20", "--json", cwd=folder)
+    report = json.loads(done.stdout)
+    assert report["test_accuracy"] > 0.6
+    return report["backend"], done.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_installed_package_trains_on_cpp(source, repository, tmp_path):
+    if source == "git":
+        requirement = f"git+{repository.as_uri()}"
+    else:
+        requirement = build(source, repository, tmp_path / "dist")
+    backend, _ = install_and_train(requirement, tmp_path)
+    assert backend == "cpp"
+
+
+def test_without_a_compiler_it_installs_and_warns_once(repository, tmp_path):
+    backend, messages = install_and_train(f"git+{repository.as_uri()}", tmp_path, CXX="absent-c++")
+    assert backend == "reference"
+    assert messages.count("'reference' runs instead") == 1
