@@ -1,0 +1,49 @@
+"""The inputs that every contestant receives, as plain tensors."""
+
+import functools
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from svi_ext.data import load_graph
+from svi_ext.data._generate import ARXIV_SIZE, generate_citation_graph
+
+FOLDERS = {"arxiv": "ogbn_arxiv", "cora": "planetoid/Cora", "pubmed": "planetoid/PubMed"}
+
+
+def folder_of(name):
+    folder = Path(os.environ.get("SVI_EXT_DATA", "absent"), FOLDERS[name])
+    return folder if folder.is_dir() else None
+
+
+def arxiv_or_stand_in():
+    """The real graph's name where it is at hand, else that of a generated one like it."""
+    return "arxiv" if folder_of("arxiv") else "generated"
+
+
+@functools.lru_cache(maxsize=1)
+def graph_inputs(name):
+    """Features, labels and symmetrised edges. arxiv's features are random stand-ins."""
+    if name.startswith("generated"):
+        times = 10 if name == "generated-x10" else 1
+        larger = {size: ARXIV_SIZE[size] * times for size in ("num_nodes", "num_edges")}
+        data = generate_citation_graph(**{**ARXIV_SIZE, **larger})
+    elif folder_of(name) is None:
+        pytest.skip(f"needs {FOLDERS[name]} in the folder SVI_EXT_DATA")
+    else:
+        data = load_graph(folder_of(name), random_features=128 if name == "arxiv" else None)
+    return {"x": data.x, "labels": data.y, "edge_index": data.graph()._structure.edge_index()}
+
+
+def step_inputs(name, hidden, layers=4):
+    inputs = graph_inputs(name)
+    widths = [inputs["x"].shape[1], *[hidden] * (layers - 1), int(inputs["labels"].max()) + 1]
+    generator = torch.Generator().manual_seed(0)
+    weights = [
+        torch.nn.init.xavier_uniform_(torch.empty(out, into), generator=generator)
+        for into, out in itertools.pairwise(widths)
+    ]
+    return {**inputs, "weights": weights}

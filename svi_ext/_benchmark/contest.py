@@ -1,0 +1,111 @@
+"""Starts contestants, times them in turn, and sums up."""
+
+import math
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from svi_ext._benchmark.worker import Step
+
+_ROUND_SECONDS = 0.2  # a shorter step is repeated for this long, and timed as a whole
+_SETTLE_SECONDS = 0.03  # lets the last contestant's idle threads stop spinning
+
+
+class Contestant:
+    """`build(**inputs)` in its own process, since huge pages and peak memory are per process.
+
+    `build` must be importable. The step that it returns runs once at the start, giving `first`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[..., "Step"],
+        inputs: Mapping[str, Any],
+        *,
+        device: torch.device,
+        threads: int,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name = name
+        self.seconds: list[float] = []
+        self.peak_bytes: int | None = None
+        self.calls = 0  # in a round; found by warming up
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "svi_ext._benchmark.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})},
+        )
+        try:
+            self.setup_seconds, self.first = self._ask(sys.path, (build, inputs, device, threads))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Contestant":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(BrokenPipeError):
+            self._process.communicate()
+
+    def _ask(self, *requests: Any) -> Any:
+        assert self._process.stdin is not None and self._process.stdout is not None  # noqa: PT018
+        try:
+            for request in requests:
+                pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            failure, reply = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            failure = f"its process ended with status {self._process.wait()}; is memory short?"
+        if failure is not None:
+            raise RuntimeError(f"{self.name} failed: {failure}")
+        return reply
+
+    def warm_up(self) -> None:
+        self.calls = 1
+        while (seconds := self._ask(self.calls)[0]) * self.calls < _ROUND_SECONDS / 2:
+            self.calls = math.ceil(min(_ROUND_SECONDS / seconds, 100 * self.calls))
+
+    @staticmethod
+    def settle() -> None:
+        time.sleep(_SETTLE_SECONDS)
+
+    def time_round(self) -> None:
+        seconds, self.peak_bytes = self._ask(self.calls)
+        self.seconds.append(seconds)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "seconds": statistics.median(self.seconds),
+            "min_seconds": min(self.seconds),
+            "max_seconds": max(self.seconds),
+            "rounds": len(self.seconds),
+            "peak_bytes": self.peak_bytes,
+            "setup_seconds": self.setup_seconds,
+        }
+
+
+def differences(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
+    """max|got - want| / max|want| for each tensor of `want`; infinite where either has a NaN."""
+    found = {}
+    for name, wanted in want.items():
+        error = float((got[name].double() - wanted.double()).abs().max())
+        scale = float(wanted.abs().max())
+        found[name] = 0.0 if error == 0 else error / scale if error > 0 < scale else math.inf
+    return found
