@@ -7,7 +7,7 @@ from torch import Tensor
 
 from svi_ext._backends.primitives import Csr, sum_dtype
 from svi_ext._graph import inputs
-from svi_ext._graph.structure import Options, Structure
+from svi_ext._graph.structure import Options, Structure, outside_inference_mode
 
 _FORMAT_VERSION = 1
 
@@ -104,6 +104,7 @@ class Graph:
             inputs.check_edge_weight(edge_weight, self.num_edges, self.device)
         return self._assemble(self._structure, self._options, edge_weight)
 
+    @outside_inference_mode
     def subgraph(self, nodes: Tensor) -> "Graph":
         """The graph induced by `nodes` (node numbers or a boolean mask), normalised afresh.
 
@@ -161,7 +162,11 @@ class Graph:
         options = Options(state["normalize"], state["loop_weight"])
         num_nodes = inputs.check_edge_index(state["edge_index"], state["num_nodes"])
         structure = Structure.of(state["edge_index"], num_nodes, options.loop_weight > 0)
-        graph = self._assemble(structure, options, state["weights"], state["kept_edges"])
+        weights, kept_edges = state["weights"], state["kept_edges"]
+        if weights is not None:
+            own = weights if kept_edges is None else weights[kept_edges]
+            inputs.check_edge_weight(own, structure.num_edges, own.device)
+        graph = self._assemble(structure, options, weights, kept_edges)
         self.__dict__.update(graph.__dict__)
 
     @classmethod
@@ -171,10 +176,7 @@ class Graph:
         num_nodes = inputs.check_edge_index(edge_index, num_nodes)
         if weights is not None:
             inputs.check_edge_weight(weights, edge_index.shape[1], edge_index.device)
-        # Autograd refuses indices made in inference mode, and a graph may outlive that mode.
-        with torch.inference_mode(False):
-            plain_edges = edge_index.as_subclass(Tensor)
-            structure = Structure.of(plain_edges, num_nodes, options.loop_weight > 0)
+        structure = Structure.of(edge_index.as_subclass(Tensor), num_nodes, options.loop_weight > 0)
         return cls._assemble(structure, options, weights)
 
     @classmethod

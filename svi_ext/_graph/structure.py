@@ -7,6 +7,9 @@ from torch import Tensor
 
 from svi_ext._backends.primitives import Csr
 
+# Autograd refuses indices made in inference mode, and a graph may outlive that mode.
+outside_inference_mode = torch.inference_mode(False)
+
 
 class Options(NamedTuple):
     normalize: bool
@@ -55,6 +58,7 @@ class Structure(NamedTuple):
     num_edges: int
 
     @staticmethod
+    @outside_inference_mode
     def of(edge_index: Tensor, num_nodes: int, add_self_loops: bool) -> "Structure":
         sources, targets = edge_index.long()
         num_edges = len(sources)
@@ -82,6 +86,7 @@ class Structure(NamedTuple):
         edges[:, self.edge_of_entry] = torch.stack([self.pattern.columns, self.pattern.rows()])
         return edges[:, :-1].contiguous()
 
+    @outside_inference_mode
     def to(self, device: torch.device) -> "Structure":
         pattern = self.pattern.to(device)
         return Structure(
