@@ -9,7 +9,7 @@ from svi_ext._activations import ACTIVATIONS
 from svi_ext._checks import check_choice, check_count
 from svi_ext.functional import Preaggregated
 from svi_ext.nn import SVIGCNConv, SVILinear
-from svi_ext.nn._fused import FusedLayer
+from svi_ext.nn._fused import FusedLayer, check_tail
 
 __all__ = ["GCN", "MLP"]
 
@@ -38,6 +38,7 @@ class _Stack(nn.Module):
                 other, which goes with a squared-error loss.
         """
         super().__init__()
+        check_tail(activation, norm, dropout)  # even where no hidden layer would
         check_choice("output_activation", output_activation, ACTIVATIONS)
         hidden = [check_count("hidden_channels", hidden_channels, 1)]
         widths = [in_channels, *hidden * (check_count("num_layers", num_layers, 1) - 1)]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from svi_ext._checks import check_dense
+from svi_ext._checks import check_dense, check_device
 from svi_ext._graph import inputs
 from svi_ext._graph.graph import Graph
 from svi_ext._graph.structure import Options
@@ -24,13 +24,17 @@ class GraphCache:
         return GraphCache, ()  # copies and checkpoints start empty
 
     def graph(
-        self, edges: Any, weights: Tensor | None, num_nodes: int, options: Options, flip: bool
+        self, edges: Any, weights: Tensor | None, x: Tensor, options: Options, flip: bool
     ) -> Graph:
-        """The graph of an `edge_index` or a sparse matrix; `flip` reverses an `edge_index`."""
+        """The graph of an `edge_index`, which `flip` reverses, or of a sparse matrix, for `x`."""
+        num_nodes = x.shape[-2]
+        if isinstance(edges, Tensor):
+            check_device("x", x.device, "the graph", edges.device)
         if inputs.is_sparse_matrix(edges):
             if weights is not None:
                 raise ValueError("a sparse matrix holds its own weights; drop edge_weight")
             edges, weights, num_nodes = inputs.edges_of(edges)
+            edges, weights = edges.to(x.device), weights.to(x.device)  # SciPy's are on the CPU
         elif not isinstance(edges, Tensor):
             raise TypeError(
                 "the graph must be a svi_ext.Graph, an edge_index tensor or a sparse matrix; "

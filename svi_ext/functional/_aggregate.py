@@ -50,7 +50,8 @@ def aggregate(x: Tensor, graph: Graph) -> Tensor:
     batches = count_batches(x, graph)
     adjacency, values = graph._adjacency(x.dtype)
     call = _Call(backend_for(x), adjacency, batches)
-    return shaped_like(_Aggregate.apply(as_matrix(x), values, call), x)
+    y = _Aggregate.apply(as_matrix(x), values, call)  # type: ignore[no-untyped-call]
+    return shaped_like(y, x)
 
 
 class Preaggregated:

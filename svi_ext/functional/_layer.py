@@ -242,5 +242,5 @@ def fused_layer(
         batches=batches,
         transform_first=graph is not None and transforms_first(weight.shape[1], weight.shape[0]),
     )
-    y, moments = _Layer.apply(*tensors, call)
+    y, moments = _Layer.apply(*tensors, call)  # type: ignore[no-untyped-call]
     return shaped_like(y, x), moments

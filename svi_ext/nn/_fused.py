@@ -1,6 +1,7 @@
 """What the fused layers share: the norm, activation and dropout that follow their product."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +14,24 @@ from svi_ext.functional._norm import BatchNorm
 from svi_ext.nn._rule import RuledLayer
 
 
+def check_tail(activation: str | None, norm: str | None, dropout: float) -> None:
+    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("norm", norm, (None, "batch"))
+    if not isinstance(dropout, (float, Real)):
+        raise TypeError(f"dropout must be a number; got {type(dropout).__name__}")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be a probability in [0, 1]; got {dropout}")
+
+
 class FusedLayer(RuledLayer):
     bias: nn.Parameter | None
     norm: nn.BatchNorm1d | None  # holds the norm's state and settings; it is never called
 
     def _set_tail(self, width: int, activation: str | None, norm: str | None, p: float) -> None:
-        check_choice("norm", norm, (None, "batch"))
+        check_tail(activation, norm, p)
         self.activation = activation
         self.dropout = p
-        self._check_settings()
         self.norm = None if norm is None else nn.BatchNorm1d(width)
-
-    def _check_settings(self) -> None:
-        # Both are plain attributes that users may change between steps.
-        check_choice("activation", self.activation, ACTIVATIONS)
-        if not 0 <= self.dropout <= 1:
-            raise ValueError(f"dropout must be a probability in [0, 1]; got {self.dropout}")
 
     def _tail_repr(self) -> str:
         return (
@@ -37,7 +40,7 @@ class FusedLayer(RuledLayer):
         )
 
     def _run(self, x: Tensor, weight: Tensor, graph: Graph | None) -> Tensor:
-        self._check_settings()
+        check_tail(self.activation, None, self.dropout)  # users may change both between steps
         norm = self.norm
         y, moments = fused_layer(
             x,

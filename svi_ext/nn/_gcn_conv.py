@@ -57,7 +57,7 @@ class SVIGCNConv(FusedLayer):
         self.out_channels = check_count("out_channels", out_channels, 1)
         self.improved, self.cached, self.normalize, self.flow = improved, cached, normalize, flow
         self.add_self_loops = normalize if add_self_loops is None else add_self_loops
-        # `lin` gives the weight PyG's key; it is never called.
+        # `lin` gives the weight PyG's key; the kernels do its product.
         self.lin = (
             nn.LazyLinear(self.out_channels, bias=False)
             if in_channels == -1
@@ -84,7 +84,7 @@ class SVIGCNConv(FusedLayer):
     def forward(
         self, x: Tensor | Preaggregated, edge_index: Any, edge_weight: Tensor | None = None
     ) -> Tensor:
-        """`edge_index` is a `Graph` (fastest), a [2, E] tensor or a sparse [target, source] matrix."""
+        """`edge_index`: a `Graph` (fastest), a [2, E] tensor or a sparse [target, source] one."""
         graph = self._graph_of(x, edge_index, edge_weight)
         if isinstance(x, Preaggregated):
             features = x._features_for(graph)
@@ -102,6 +102,9 @@ class SVIGCNConv(FusedLayer):
             with torch.inference_mode(False):  # the weight must outlive that mode
                 weight.materialize((self.out_channels, x.shape[-1]))
                 nn.init.xavier_uniform_(weight)
+        if self.lin._forward_pre_hooks:  # pruning and `spectral_norm` refresh the weight in one
+            self.lin(x.new_empty(0, x.shape[-1]))
+            return self.lin.weight
         return weight
 
     def _graph_of(self, x: Tensor | Preaggregated, edges: Any, weights: Tensor | None) -> Graph:
@@ -116,7 +119,7 @@ class SVIGCNConv(FusedLayer):
             lookup = self._cache.graph
             if torch.compiler.is_compiling():
                 lookup = torch.compiler.disable(lookup)
-            return lookup(edges, weights, features.shape[-2], options, flip)
+            return lookup(edges, weights, features, options, flip)
         if flip:
             raise ValueError(
                 "flow='target_to_source' reverses an edge_index, not a Graph; build the Graph from "

@@ -13,7 +13,7 @@ class SVILinear(FusedLayer):
     The activation belongs inside the layer: `relu(layer(x))` is plain backprop.
 
     Args:
-        in_features, out_features, bias: as in `torch.nn.Linear`, whose state dicts load as they are.
+        in_features, out_features, bias: as in `torch.nn.Linear`, whose state dicts load as is.
         activation: None, "relu", "leaky_relu", "sigmoid", "tanh", "softplus", "elu", "gelu",
             "silu", "probit" or "softmax".
         norm: None, or "batch" for `BatchNorm1d` over all leading dimensions.
