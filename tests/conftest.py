@@ -1,7 +1,23 @@
 import os
 from pathlib import Path
 
+# Read as torch loads. Spinning threads make small tests many times slower on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
+import torch
+
+import svi_ext
+from svi_ext import _backends
+
+pytest.register_assert_rewrite("support")
+
+_PLACEMENTS = [
+    (name, kind)
+    for name in _backends.NAMES
+    for kind in ("cpu", "cuda")
+    if _backends._ENTRIES[name].device_type in (kind, None)
+]
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +27,52 @@ def data_root():
     if not root or not Path(root).is_dir():
         pytest.skip("needs real data: set SVI_EXT_DATA to its folder")
     return Path(root).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=_PLACEMENTS, ids="-".join)
+def _placement(request):
+    name, kind = request.param
+    if kind == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    # This raises for a back end that failed to build, which must not pass for a skip.
+    with svi_ext.use_backend(name):
+        yield name, torch.device(kind, 0 if kind == "cuda" else None)
+
+
+@pytest.fixture
+def backend(_placement):
+    """Runs the test inside `use_backend`, for every back end on every device that it serves."""
+    return _placement[0]
+
+
+@pytest.fixture
+def device(_placement):
+    """The device that goes with `backend`. Either fixture alone runs the test on all of them."""
+    return _placement[1]
+
+
+@pytest.fixture
+def poisoned_outputs():
+    """Fills `torch.empty` with NaN, so that an element that no kernel wrote shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def backends_run(monkeypatch):
+    """The set of back ends that operators have called, which fills as the test runs."""
+    names, get = set(), _backends.get
+
+    def recording_get(name):
+        names.add(name)
+        return get(name)
+
+    monkeypatch.setattr(_backends, "get", recording_get)
+    return names
