@@ -1,0 +1,148 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from support import oracle
+from support.compare import assert_all_close, assert_all_equal, assert_close
+from support.examples import NODES, NORMS, RULES, features, prepared, random_edges, random_weights
+from support.steps import assert_step_matches_oracle, oracle_step, results, step
+from torch.nn import functional
+
+from svi_ext import Graph, set_rule
+from svi_ext._activations import ACTIVATIONS
+from svi_ext.functional._layer import transforms_first
+from svi_ext.models import GCN, MLP
+
+
+def test_the_oracle_knows_every_activation():
+    assert oracle.ACTIVATIONS.keys() == ACTIVATIONS.keys()
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("kind", [GCN, MLP])
+def test_three_layers_match_algorithm_1(device, kind, activation, norm):
+    # The first layer multiplies first, the second aggregates first; both pass a gradient down.
+    assert transforms_first(35, 19)
+    assert not transforms_first(19, 19)
+    options = {"activation": activation, "output_activation": activation, "norm": norm and "batch"}
+    for dtype in (torch.float64, torch.float32):
+        model = prepared(kind(35, 19, 5, num_layers=3, **options), device, dtype, norm)
+        x = features(NODES, 35, device=device, dtype=dtype)
+        edge_index = random_edges(device=device) if kind is GCN else None
+        for rule in RULES:
+            assert_step_matches_oracle(set_rule(model, rule), x, edge_index)
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+@pytest.mark.parametrize("kind", [GCN, MLP])
+def test_a_relu_model_large_enough_for_threads_and_tiles(device, kind):
+    model = prepared(kind(131, 67, 41, num_layers=4, norm="batch"), device)
+    edge_index = random_edges(1543, 20011, device) if kind is GCN else None
+    assert_step_matches_oracle(model, features(1543, 131, device=device), edge_index)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("kind", [GCN, MLP])
+def test_a_training_run_follows_the_oracles(device, kind, rule):
+    model = kind(13, 19, 5, num_layers=3, norm="batch", output_activation="softmax")
+    model = set_rule(prepared(model, device), rule)
+    twin, x, edge_index = oracle.twin_of(model), features(NODES, 13).detach(), random_edges()
+    graph = [Graph.from_edge_index(edge_index, NODES).to(device)] if kind is GCN else []
+    matrix = oracle.adjacency(edge_index, NODES)
+    target = functional.one_hot((matrix @ x)[:, :5].argmax(1), 5)
+
+    def loss(y):
+        return (y - target.to(y)).square().sum(1).mean()
+
+    optimizers = [
+        torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9, nesterov=True)
+        for each in (model, twin)
+    ]
+    losses = []
+    for _ in range(25):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        got = model(x.to(device), *graph)
+        loss(got).backward()
+        want = oracle.backward(twin, x, matrix, loss)
+        for optimizer in optimizers:
+            optimizer.step()
+        losses.append(loss(got).item())
+    assert_all_close(results(model, got), results(twin, want))
+    assert_all_close(model.state_dict(), twin.state_dict())
+    assert losses[-1] < 0.75 * losses[0]
+
+
+def test_tied_weights_sum_over_their_uses(device):
+    model = prepared(MLP(7, 7, 7, num_layers=3, output_activation="tanh"), device)
+    model.layers[2].weight = model.layers[0].weight
+    assert_step_matches_oracle(model, features(NODES, 7, device=device))
+
+
+def test_layers_may_follow_different_rules(device):
+    model = prepared(MLP(7, 9, 3, num_layers=3), device)
+    set_rule(model.layers[1], "backprop")
+    assert [layer.rule for layer in model.layers] == ["svi", "backprop", "svi"]
+    assert_step_matches_oracle(model, features(NODES, 7, device=device))
+
+
+def test_gcn_takes_an_edge_index_with_learnable_weights(device):
+    model, x = prepared(GCN(35, 9, 11, num_layers=3), device), features(NODES, 35, device=device)
+    edge_index = random_edges(device=device)
+    weights = random_weights(edge_index).requires_grad_()
+    want = oracle_step(model, x, edge_index, weights)
+    assert_all_close(step(model, x, edge_index, weights, edge_weight=weights), want)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_are_equal_and_independent(device, duplicate):
+    model = set_rule(prepared(GCN(7, 9, 3, norm="batch"), device), "backprop")
+    x, edge_index = features(NODES, 7, device=device), random_edges(device=device)
+    model(x, edge_index)
+    other = duplicate(model)
+    want = step(model, x, edge_index)
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    set_rule(model, "svi")
+    assert_all_equal(step(other, x, edge_index), want)
+
+
+def test_a_used_model_moves_to_another_device_and_dtype(device):
+    model, x, edge_index = GCN(7, 9, 3, norm="batch"), features(NODES, 7), random_edges()
+    want = model.to(device)(x.to(device, torch.float32), edge_index.to(device))
+    assert_close(want, model.double()(x.to(device), edge_index.to(device)))
+
+
+@pytest.mark.parametrize("kind", [GCN, MLP])
+def test_only_hidden_layers_have_the_norm_activation_and_dropout(kind):
+    model = kind(7, 9, 3, num_layers=3, activation="elu", norm="batch", dropout=0.25)
+    found = [(each.activation, each.norm is not None, each.dropout) for each in model.layers]
+    assert found == [("elu", True, 0.25), ("elu", True, 0.25), (None, False, 0)]
+    assert {p.shape for p in kind(7, 9, 3, num_layers=1).parameters()} == {(3, 7), (3,)}
+
+
+@pytest.mark.parametrize("kind", [GCN, MLP])
+def test_reset_parameters_forgets_training(kind):
+    fresh, used = kind(7, 9, 3, norm="batch"), prepared(kind(7, 9, 3, norm="batch"), "cpu").float()
+    for model in (fresh, used):
+        torch.manual_seed(1)
+        model.reset_parameters()
+    assert_all_equal(used.state_dict(), fresh.state_dict())
+
+
+@pytest.mark.parametrize("num_layers", [1, 2])
+@pytest.mark.parametrize(
+    "option",
+    [{"activation": "rleu"}, {"output_activation": "max"}, {"norm": "layer"}, {"dropout": 2}],
+)
+def test_a_bad_option_is_named(option, num_layers):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} must be"):
+        MLP(7, 9, 3, num_layers=num_layers, **option)
+
+
+def test_a_model_needs_a_layer():
+    with pytest.raises(ValueError, match="num_layers must be at least 1"):
+        GCN(7, 9, 3, num_layers=0)
