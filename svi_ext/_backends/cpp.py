@@ -46,7 +46,7 @@ class _Pointers:
         return tensor.data_ptr(), rows, columns, tensor.stride(0)
 
     def csr(self, matrix: Csr) -> tuple[int, int, int, int]:
-        offsets, columns, values = map(self.array, matrix)
+        offsets, columns, values = map(self.array, matrix[:3])
         return matrix.offsets.shape[0] - 1, offsets, columns, values
 
     def tail(self, tail: Tail) -> tuple[int, int, int, int, int, float]:

@@ -24,6 +24,10 @@ class Csr(NamedTuple):
     offsets: Tensor  # [rows + 1] int64
     columns: Tensor  # [entries] int32
     values: Tensor  # [entries]
+    # The plan. Each row is one segment, even if empty; a hub is several, which are summed into
+    # slots that are then added in order. A target below 0 means the slot -target - 1.
+    segments: Tensor  # [segments, 3] int64: first entry, length, target row; the longest first
+    hubs: Tensor  # [hubs, 3] int64: row, first slot, slot count
 
 
 class Tail(NamedTuple):

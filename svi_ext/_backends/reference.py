@@ -59,7 +59,8 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _finish(z: Tensor, bias: Tensor | None, activation: str | None, dtype: torch.dtype) -> Tensor:
-    return _FORMULAS[activation].value(z if bias is None else z + bias).to(dtype).contiguous()
+    y = _FORMULAS[activation].value(z if bias is None else z + bias)
+    return y.to(dtype).contiguous().detach()  # autograd forbids changing a Function's view in place
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -239,5 +239,5 @@ class Graph:
             return True
         if self._is_learnable or other._is_learnable:
             return False
-        ours, theirs = (graph._adjacency(torch.float64)[0].matrix for graph in (self, other))
+        ours, theirs = (graph._adjacency(torch.float64)[0].matrix[:3] for graph in (self, other))
         return all(torch.equal(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True))

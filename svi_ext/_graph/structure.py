@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from svi_ext._backends.plan import plan_segments
 from svi_ext._backends.primitives import Csr
 
 # Autograd refuses indices made in inference mode, and a graph may outlive that mode.
@@ -32,17 +33,23 @@ class Pattern(NamedTuple):
 
     offsets: Tensor
     columns: Tensor
+    segments: Tensor
+    hubs: Tensor
+
+    @staticmethod
+    def planned(offsets: Tensor, columns: Tensor) -> "Pattern":
+        return Pattern(offsets, columns, *plan_segments(offsets))
 
     @staticmethod
     def of(sorted_rows: Tensor, columns: Tensor, num_rows: int) -> "Pattern":
         boundaries = torch.arange(num_rows + 1, device=columns.device)
-        return Pattern(torch.searchsorted(sorted_rows, boundaries), columns.int())
+        return Pattern.planned(torch.searchsorted(sorted_rows, boundaries), columns.int())
 
     def rows(self) -> Tensor:
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.columns.shape[0])
 
     def filled(self, values: Tensor) -> Csr:
-        return Csr(*self, values)
+        return Csr(self.offsets, self.columns, values, *self[2:])
 
     def to(self, device: torch.device) -> "Pattern":
         return Pattern(*(part.to(device) for part in self))

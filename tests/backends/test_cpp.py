@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.matrices import csr
 
 import svi_ext
 from svi_ext import _C
 from svi_ext._backends.cpp import CppBackend
-from svi_ext._backends.primitives import Csr, Tail
+from svi_ext._backends.primitives import Tail
 
 CSRC = Path(__file__).resolve().parents[2] / "csrc"
 
@@ -25,7 +26,7 @@ def kernels(request):
 def test_half_precision_is_read_exactly_and_rounded_to_nearest_even(kernels, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
     for factor in (1.0, 1.5, 0.5, 1 / 3, 1.0001, 1e-3):  # 1.5 and 0.5 give ties
-        scaling = Csr(torch.arange(257), torch.arange(256).int(), torch.full((256,), factor))
+        scaling = csr(torch.arange(257), torch.arange(256).int(), torch.full((256,), factor))
         want = (every.float() * scaling.values[0]).to(dtype)
         got = kernels.aggregate(every, 1, None, None, scaling)
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from support.matrices import csr
 
 from svi_ext._backends import ops
-from svi_ext._backends.primitives import Csr, Tail, sum_dtype
+from svi_ext._backends.primitives import Tail, sum_dtype
 
 OPERATORS = {
     name: value for name, value in vars(ops).items() if isinstance(value, torch._ops.OpOverload)
@@ -23,7 +24,7 @@ def samples(device, dtype):
     def integers(*values):
         return torch.tensor(values, device=device)
 
-    matrix = Csr(integers(0, 2, 2, 5), integers(4, 0, 1, 1, 3).int(), sums(5))  # 3 x 5
+    matrix = csr(integers(0, 2, 2, 5), integers(4, 0, 1, 1, 3).int(), sums(5))  # 3 x 5
     tail = Tail("gelu", sums(4, 7), 0.25, integers(1, 2), torch.arange(10, device=device))
     x, weight, bias, means = dense(10, 9), dense(7, 9), sums(7), sums(4, 7)
     grad, u, transposed = dense(10, 7), dense(10, 7), dense(7, 10).T

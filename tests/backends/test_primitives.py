@@ -3,10 +3,11 @@
 import pytest
 import torch
 from support.compare import assert_close
+from support.matrices import csr
 from support.oracle import ACTIVATIONS
 
 from svi_ext import _backends
-from svi_ext._backends.primitives import Csr, Tail, sum_dtype
+from svi_ext._backends.primitives import Tail, sum_dtype
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
@@ -64,7 +65,7 @@ def random_matrix(rows, columns, draw, device):
     dense = torch.zeros(rows, columns, dtype=torch.float64)
     dense.index_put_((row_of_entry, column_of_entry), *exact(values), accumulate=True)
     offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    matrix = Csr(offsets.to(device), column_of_entry.int().to(device), values)
+    matrix = csr(offsets.to(device), column_of_entry.int().to(device), values)
     return matrix, dense, (row_of_entry, column_of_entry)
 
 
@@ -90,7 +91,7 @@ def test_aggregate_and_entry_dots(variants, draw, device, dtype, width):
 
 def test_a_matrix_without_columns_gives_the_bias(variants, draw, device):
     offsets = torch.zeros(4, dtype=torch.int64, device=device)
-    matrix, bias = Csr(offsets, offsets[:0].int(), draw(0, wide=True)), draw(5, wide=True)
+    matrix, bias = csr(offsets, offsets[:0].int(), draw(0, wide=True)), draw(5, wide=True)
     for backend in variants:
         assert_close(backend.aggregate(draw(0, 5), 1, bias, None, matrix), bias.expand(3, 5))
 
