@@ -19,8 +19,9 @@ _HELP = {
     "weight_decay": "L2 penalty",
     "directed": "keep the edges' direction instead of symmetrising",
     "seed": "seed of the weights, dropout and any drawn data",
-    "device": "torch device to train on",
+    "device": "torch device to train on, such as cuda or cuda:1",
     "backend": "back end that runs the layers",
+    "cuda_graph": "capture the step as a CUDA graph, and replay it",
 }
 
 _WORD_FOR_NONE = {"activation": "none", "norm": "none", "backend": "auto"}

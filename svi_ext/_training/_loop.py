@@ -1,12 +1,14 @@
 """The training loop. Whatever differs between problems lives in a task."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from svi_ext._training._capture import CapturedStep
 from svi_ext._training._seeding import seeded
 
 Batch = TypeVar("Batch")
@@ -27,17 +29,26 @@ class Task(Protocol[Batch]):
 
 
 def run_epochs(
-    task: Task[Batch], optimizer: torch.optim.Optimizer, *, epochs: Iterable[int], seed: int
+    task: Task[Batch],
+    optimizer: torch.optim.Optimizer,
+    *,
+    epochs: Iterable[int],
+    seed: int,
+    cuda_graph: bool = False,
 ) -> Iterator[dict[str, float]]:
     """Train, and yield ``epoch``, ``loss`` (the mean over batches) and the metrics after each.
 
     Epochs are numbered from 1. Between two of them the caller may report, save or stop.
+    ``cuda_graph`` needs batches that are tensors of one shape; see ``CapturedStep``.
     """
     device = next(task.model.parameters()).device
+    step: Callable[[Any], Tensor] = partial(_step, task, optimizer)
+    if cuda_graph:
+        step = CapturedStep(step, device)
     for epoch in epochs:
         with seeded(seed, epoch=epoch, device=device):
             task.model.train()
-            losses = [_step(task, optimizer, batch) for batch in task.batches()]
+            losses = [step(batch) for batch in task.batches()]
             # Read once an epoch, so that a step never waits for the device.
             loss = float(torch.stack(losses).mean())
             if not math.isfinite(loss):

@@ -41,6 +41,7 @@ class Settings:
     seed: int = 0
     device: str | torch.device = "cpu"
     backend: str | None = None
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -53,6 +54,8 @@ class Settings:
             if not (isinstance(value, Real) and 0 <= float(value) < limit):
                 raise ValueError(f"{name} must be a number in [0, {limit}); got {value!r}")
         probe = _probe(self.device)
+        if self.cuda_graph and not probe.is_cuda:
+            raise ValueError(f"cuda_graph needs a CUDA device; the device is '{self.device}'")
         with self.backend_scope():
             backend_for(probe)  # Raises if the back end can't serve the device.
 

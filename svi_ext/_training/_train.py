@@ -57,6 +57,7 @@ def train(
     seed: int = Settings.seed,
     device: str | torch.device = Settings.device,
     backend: str | None = Settings.backend,
+    cuda_graph: bool = Settings.cuda_graph,
     on_epoch: Callable[[dict[str, float]], object] | None = None,
 ) -> TrainResult:
     """Train a GCN to classify the nodes of ``data``, full batch, by SGD with Nesterov momentum.
@@ -74,6 +75,7 @@ def train(
             generators are left as they were.
         device: Where to train.
         backend: The name of a back end, or None to select one as usual.
+        cuda_graph: On a GPU, record the third step as a CUDA graph and replay it from then on.
         on_epoch: Called after each epoch with its entry of the history.
 
     Raises:
@@ -99,6 +101,7 @@ def train(
         seed=seed,
         device=device,
         backend=backend,
+        cuda_graph=cuda_graph,
     )
     with settings.backend_scope():
         task = NodeClassification(data, settings)
@@ -109,7 +112,8 @@ def train(
         history: list[dict[str, float]] = []
         best = {"val_accuracy": -1.0}
         start = time.perf_counter()
-        for record in run_epochs(task, optimizer, epochs=range(1, epochs + 1), seed=seed):
+        numbers = range(1, epochs + 1)
+        for record in run_epochs(task, optimizer, epochs=numbers, seed=seed, cuda_graph=cuda_graph):
             history.append(record)
             if record["val_accuracy"] > best["val_accuracy"]:
                 best, best_weights = record, copy.deepcopy(model.state_dict())

@@ -54,7 +54,7 @@ def test_json_holds_the_result_of_the_same_call_in_python(run):
         "reference",
         "backprop",
     )
-    assert report["settings"] == options | {"directed": True}
+    assert report["settings"] == options | {"directed": True, "cuda_graph": False}
     assert (report["data"]["features"], report["data"]["symmetrised"]) == ("generated", False)
     assert "Symmetrised" not in err
 
@@ -87,6 +87,12 @@ def test_a_graph_without_features_is_offered_stand_ins(run, featureless):
         ("train --epochs 0 --json", "epochs must be at least 1"),
         ("train --dropout 1.5", "dropout must be a number in [0, 1)"),
         ("train --device cuda:99", "device 'cuda:99' can't be used"),
+        pytest.param(
+            "train --device cuda --cuda-graph",
+            "device 'cuda' can't be used",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs a lack of GPUs"),
+        ),
+        ("train --cuda-graph", "cuda_graph needs a CUDA device; the device is 'cpu'"),
         ("train --data no/such/folder", "no/such/folder: no such folder"),
         ("train --data=", "--data is empty"),
         ("train --random-features 8", "--random-features needs --data"),

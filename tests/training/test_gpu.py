@@ -1,0 +1,90 @@
+"""Training on a real GPU."""
+
+import json
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+from support.compare import assert_all_equal
+
+import svi_ext
+from svi_ext._cli import main
+from svi_ext._training._capture import WARM_UP_STEPS, CapturedStep
+from svi_ext._training._loop import _step
+from svi_ext._training._node_classification import NodeClassification
+from svi_ext._training._settings import Settings
+from svi_ext.data._generate import generate_citation_graph
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+gpu_backends = pytest.mark.parametrize("name", ["triton", "cuda"])
+recipes = pytest.mark.parametrize(
+    "recipe", [{}, {"loss": "squared_error", "norm": "batch", "layers": 3}], ids=["plain", "paper"]
+)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return generate_citation_graph(
+        num_nodes=600, num_edges=4_000, hub_degree=300, num_features=16, num_classes=4
+    )
+
+
+@contextmanager
+def synchronising_is_an_error():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@gpu_backends
+@recipes
+def test_follows_the_cpu(data, name, recipe):
+    run = partial(svi_ext.train, data, epochs=5, dropout=0, activation="tanh", **recipe)
+    result = run(device="cuda", backend=name)
+    assert result.backend == name
+    assert all(parameter.is_cuda for parameter in result.model.parameters())
+    assert result.loss == pytest.approx(run().loss, rel=1e-4)
+
+
+@gpu_backends
+@recipes
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_step_never_waits_for_the_device(data, name, recipe, captured):
+    with svi_ext.use_backend(name):
+        task = NodeClassification(data, Settings(device="cuda", **recipe))
+        optimizer = torch.optim.SGD(task.model.parameters(), 0.03, 0.9, nesterov=True)
+        step, (batch,) = partial(_step, task, optimizer), task.batches()
+        if captured:
+            step = CapturedStep(step, batch.device)
+        first, *_ = [step(batch) for _ in range(WARM_UP_STEPS + 1)]
+        with synchronising_is_an_error():
+            *_, last = [step(batch) for _ in range(20)]
+            with pytest.raises(RuntimeError, match="synchronizing"):
+                last.item()
+    assert last < first
+
+
+@gpu_backends
+@recipes
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_captured_run_equals_a_plain_one(data, name, recipe, index):
+    if index >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    run = partial(svi_ext.train, data, epochs=12, device=f"cuda:{index}", backend=name, **recipe)
+    state = torch.cuda.get_rng_state(index)
+    captured, plain = run(cuda_graph=True), run()
+    assert captured.history == plain.history
+    assert_all_equal(captured.model.state_dict(), plain.model.state_dict())
+    assert torch.equal(torch.cuda.get_rng_state(index), state)
+    assert torch.cuda.current_device() == 0
+
+
+def test_the_command_trains_with_a_captured_step(capsys):
+    assert main(["train", "--device", "cuda", "--cuda-graph", "--epochs", "20", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["backend"] == "cuda"
+    assert report["test_accuracy"] > 0.6
