@@ -14,6 +14,9 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).resolve().parents[1]
+BUILDS_CUDA = bool(shutil.which(os.environ.get("CUDACXX", "nvcc"))) and (
+    os.environ.get("SVI_EXT_CUDA") != "0"
+)
 
 
 def run(*command, cwd, **environment):
@@ -66,6 +69,12 @@ def install_and_train(requirement, folder, **environment):
     return report["backend"], done.stderr
 
 
+def has_cuda_module(folder):
+    load = [folder / "env/bin/python", "-c", "import svi_ext._cuda"]
+    built = list(folder.glob("env/lib/python*/site-packages/svi_ext/_cuda*.so"))
+    return bool(built and run(*load, cwd=folder))
+
+
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_an_installed_package_trains_on_cpp(source, repository, tmp_path):
     if source == "git":
@@ -74,9 +83,11 @@ def test_an_installed_package_trains_on_cpp(source, repository, tmp_path):
         requirement = build(source, repository, tmp_path / "dist")
     backend, _ = install_and_train(requirement, tmp_path)
     assert backend == "cpp"
+    assert has_cuda_module(tmp_path) == BUILDS_CUDA
 
 
 def test_without_a_compiler_it_installs_and_warns_once(repository, tmp_path):
     backend, messages = install_and_train(f"git+{repository.as_uri()}", tmp_path, CXX="absent-c++")
     assert backend == "reference"
+    assert not has_cuda_module(tmp_path)
     assert messages.count("'reference' runs instead") == 1
