@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "casters.h"
+#include "cpu/ordering.h"
 #include "cpu/runtime.h"
 
 namespace py = pybind11;
@@ -11,8 +12,11 @@ namespace svi {
 template <>
 struct Passed<cpu::Matrix> : PassedAsTuple<cpu::Matrix, void*, int64_t, int64_t, int64_t> {};
 template <>
-struct Passed<cpu::Csr>
-    : PassedAsTuple<cpu::Csr, int64_t, const int64_t*, const int32_t*, const void*> {};
+struct Passed<cpu::Strided>
+    : PassedAsTuple<cpu::Strided, const void*, int64_t, int64_t, int64_t, int64_t> {};
+template <>
+struct Passed<cpu::Csr> : PassedAsTuple<cpu::Csr, int64_t, const int64_t*, const int32_t*,
+                                        const void*, const int32_t*> {};
 template <>
 struct Passed<cpu::Tail> : PassedAsTuple<cpu::Tail, cpu::Activation, const void*, const int64_t*,
                                          const int64_t*, int32_t, double> {};
@@ -56,11 +60,18 @@ PYBIND11_MODULE(_C, module) {
   svi::bind(kernels, "activate", &Kernels::activate);
   svi::bind(kernels, "cotangent_sums", &Kernels::cotangent_sums);
   svi::bind(kernels, "cotangents", &Kernels::cotangents);
+  svi::bind(kernels, "linear", &Kernels::linear);
+  svi::bind(kernels, "dense_backward", &Kernels::dense_backward);
 
   module.def("cpu_kernels", &svi::cpu_kernels);
-  module.def("advise_huge_pages", [](uintptr_t address, size_t bytes) {
-    svi::cpu::advise_huge_pages(reinterpret_cast<void*>(address), bytes);
-  });
+  module.def(
+      "order_by_community",
+      [](int64_t nodes, uintptr_t offsets, uintptr_t columns, uintptr_t order) {
+        svi::cpu::order_by_community(nodes, reinterpret_cast<const int64_t*>(offsets),
+                                     reinterpret_cast<const int32_t*>(columns),
+                                     reinterpret_cast<int32_t*>(order));
+      },
+      py::call_guard<py::gil_scoped_release>());
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else

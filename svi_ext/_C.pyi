@@ -2,7 +2,8 @@ from typing import TypeAlias
 
 # Tensors cross as addresses, and an absent one as 0.
 _Matrix: TypeAlias = tuple[int, int, int, int]  # address, rows, columns, row stride
-_Csr: TypeAlias = tuple[int, int, int, int]  # rows, offsets, columns, values
+_Strided: TypeAlias = tuple[int, int, int, int, int]  # the same, and the column stride
+_Csr: TypeAlias = tuple[int, int, int, int, int]  # rows, offsets, columns, values, order
 # activation, norm, seed, row ids, keep threshold, keep scale
 _Tail: TypeAlias = tuple[int, int, int, int, int, float]
 
@@ -38,8 +39,26 @@ class CpuKernels:
         threads: int,
         /,
     ) -> None: ...
+    def linear(
+        self, x: _Matrix, right: _Strided, bias: int, activation: int, out: _Matrix, threads: int, /
+    ) -> None: ...
+    def dense_backward(
+        self,
+        grad: _Matrix,
+        u: _Matrix,
+        tail: _Tail,
+        means: int,
+        skip: bool,
+        x: _Matrix,
+        right: _Strided,
+        d_weight: int,
+        d_bias: int,
+        d_x: _Matrix,
+        threads: int,
+        /,
+    ) -> None: ...
 
 threaded: bool
 
 def cpu_kernels() -> dict[str, list[CpuKernels]]: ...
-def advise_huge_pages(address: int, size: int, /) -> None: ...
+def order_by_community(nodes: int, offsets: int, columns: int, order: int, /) -> None: ...

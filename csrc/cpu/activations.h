@@ -104,6 +104,15 @@ void activate_row(Activation activation, S* z, int64_t width) {
   });
 }
 
+// A product's epilogue: out <- phi(z + bias), where `bias` is padded or null. It overwrites z.
+template <class T>
+SVI_INLINE void finish_row(Sum<T>* z, const Sum<T>* bias, Activation activation, T* out,
+                           int64_t width) {
+  for (int64_t c = 0; bias && c < width; c += kLanes<T>) store(z + c, load(z + c) + load(bias + c));
+  activate_row(activation, z, width);
+  copy_row(z, out, width);
+}
+
 // z <- J_phi(z)^T g, where g is zero in the padding.
 template <class S>
 void pull_back_row(Activation activation, S* z, const S* g, int64_t width) {

@@ -5,6 +5,7 @@
 // older processor dies in it.
 #include "cpu/kernels.h"
 
+#include "cpu/dense.h"
 #include "cpu/passes.h"
 #include "cpu/sparse.h"
 
@@ -12,8 +13,8 @@ namespace svi::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels = {aggregate<T>, entry_dots<T>,     moments<T>,
-                              activate<T>,  cotangent_sums<T>, cotangents<T>};
+constexpr Kernels kKernels = {aggregate<T>,      entry_dots<T>, moments<T>, activate<T>,
+                              cotangent_sums<T>, cotangents<T>, linear<T>,  dense_backward<T>};
 
 }  // namespace
 

@@ -30,12 +30,18 @@ struct Matrix {
   int64_t rows, columns, stride;
 };
 
-// Untyped pointers below are contiguous, and double for float64 operands and float otherwise.
+// Untyped pointers below hold double for float64 operands, and float otherwise.
+struct Strided {
+  const void* data;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
 struct Csr {
   int64_t rows;
   const int64_t* offsets;
   const int32_t* columns;
   const void* values;
+  const int32_t* order;  // in which to visit the rows; null for top to bottom
 };
 
 struct Tail {
@@ -57,6 +63,11 @@ struct Kernels {
   void (*cotangent_sums)(Matrix grad, Matrix u, Tail tail, void* out, int threads);
   void (*cotangents)(Matrix grad, Matrix u, Tail tail, const void* means, Matrix skipped_out,
                      Matrix true_out, int threads);
+  // `right` is the weight as it multiplies from the right: transposed here, and plain below.
+  void (*linear)(Matrix x, Strided right, const void* bias, Activation activation, Matrix out,
+                 int threads);
+  void (*dense_backward)(Matrix grad, Matrix u, Tail tail, const void* means, bool skip, Matrix x,
+                         Strided right, void* d_weight, void* d_bias, Matrix d_x, int threads);
 };
 
 // kernels.cpp defines one of these each time that it is compiled.

@@ -22,6 +22,11 @@ SVI_INLINE T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + row * matrix.stride;
 }
 
+template <class T>
+SVI_INLINE const T* optional_row(const Matrix& matrix, int64_t row) {
+  return matrix.data ? row_of<T>(matrix, row) : nullptr;
+}
+
 // Zeroed rows, each on its own cache lines and so padded to whole vectors.
 template <class S>
 class Rows {

@@ -9,11 +9,6 @@ namespace {
 // Rows summed in the working precision before their sum joins a double.
 constexpr int64_t kSumBlock = 64;
 
-template <class T>
-SVI_INLINE const T* optional_row(const Matrix& matrix, int64_t row) {
-  return matrix.data ? row_of<T>(matrix, row) : nullptr;
-}
-
 template <class S>
 SVI_INLINE void add_to(S* sums, Vec<S> v) {
   store(sums, load(sums) + v);

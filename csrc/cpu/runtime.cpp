@@ -4,10 +4,6 @@
 #include <cstring>
 #include <new>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace svi::cpu {
 
 std::vector<InstructionSet> instruction_sets() {
@@ -27,17 +23,6 @@ std::vector<InstructionSet> instruction_sets() {
   sets.push_back({"baseline", kernels_baseline});
 #endif
   return sets;
-}
-
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t last = (start + bytes) / kHugePage * kHugePage;
-  // Only advice: a kernel without huge pages refuses it, and small pages serve.
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
 }
 
 void* allocate_zeroed(size_t bytes) {

@@ -9,7 +9,6 @@
 #endif
 
 #define SVI_INLINE inline __attribute__((always_inline))
-#define SVI_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace svi::cpu {
 namespace {
@@ -211,6 +210,12 @@ SVI_INLINE void for_vectors(int64_t width, Body body) {
   int64_t column = 0;
   for (; column + kLanes<T> <= width; column += kLanes<T>) body(column, Whole{});
   if (column < width) body(column, static_cast<int>(width - column));
+}
+
+template <class From, class To>
+SVI_INLINE void copy_row(const From* from, To* to, int64_t width) {
+  for_vectors<To>(width,
+                  [=](int64_t c, auto count) { store(to + c, load(from + c, count), count); });
 }
 
 // Combines a vector's lanes, by halves.

@@ -1,4 +1,5 @@
-// Products with a CSR matrix. One thread sums a row, in entry order.
+// Products with a CSR matrix. One thread sums a row, in entry order, so the order in which rows
+// are visited shows in no result.
 #pragma once
 
 #include "cpu/activations.h"
@@ -8,109 +9,159 @@ namespace svi::cpu {
 namespace {
 
 constexpr int kTileVectors = 8;      // sums held in registers while a row's entries go by
-constexpr int kPrefetchEntries = 8;  // the gathers' head start, which carries across row ends
+constexpr int kPrefetchLines = 300;  // the gathers' head start, which carries across row ends
 
-// Rows cut into runs of about equal cost, where an entry and a row each count one.
-class BalancedRuns {
+// Many more runs than threads, handed out as threads come free, balance rows of any skew.
+inline RowRuns runs_of(const Csr& a, int64_t width) {
+  return RowRuns(a.rows, width * (1 + a.offsets[a.rows] / max(a.rows, 1)) / 4, 1024);
+}
+
+// Fetches `bytes` from any alignment.
+SVI_INLINE void prefetch(const void* data, int64_t bytes) {
+  const char* start = static_cast<const char*>(data);
+  for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
+  __builtin_prefetch(start + bytes - 1);
+}
+
+// Lays the next rows of the visiting order end to end, so that prefetching runs on across them.
+template <class S>
+class RowGatherer {
  public:
-  BalancedRuns(const Csr& a, int64_t width)
+  RowGatherer(const Csr& a, int threads)
       : a_(a),
-        cost_(a.offsets[a.rows] + a.rows),
-        count(min(ceil_div(cost_ * width, 2 * kTaskElements), 1024)) {}
+        offsets_(a.order ? threads : 0, kRows + 1),
+        columns_(a.order ? threads : 0, kEntries),
+        values_(a.order ? threads : 0, kEntries) {}
 
-  int64_t begin(int64_t run) const {
-    const int64_t target = cost_ * run / count;
-    int64_t low = 0, high = a_.rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      if (a_.offsets[middle] + middle < target) {
-        low = middle + 1;
-      } else {
-        high = middle;
+  // At least one of the rows visited from `first` to `end`; its `order` gives their numbers.
+  Csr gather(int thread, int64_t first, int64_t end) const {
+    const S* values = static_cast<const S*>(a_.values);
+    end = min(end, first + kRows);
+    if (!a_.order) return {end - first, a_.offsets + first, a_.columns, values, nullptr};
+    int64_t *offsets = offsets_[thread], rows = 0;
+    for (; first + rows < end; ++rows) {
+      const int64_t ahead = a_.offsets[a_.order[min(first + rows + 8, a_.rows - 1)]];
+      __builtin_prefetch(a_.offsets + a_.order[min(first + rows + 24, a_.rows - 1)]);
+      prefetch(a_.columns + ahead, 64);
+      prefetch(values + ahead, 64);
+      const int64_t* bounds = a_.offsets + a_.order[first + rows];
+      const int64_t count = bounds[1] - bounds[0];
+      if (offsets[rows] + count > kEntries) {
+        if (rows == 0) return {1, bounds, a_.columns, values, a_.order + first};  // a hub, in place
+        break;
       }
+      __builtin_memcpy(columns_[thread] + offsets[rows], a_.columns + bounds[0], count * 4);
+      __builtin_memcpy(values_[thread] + offsets[rows], values + bounds[0], count * sizeof(S));
+      offsets[rows + 1] = offsets[rows] + count;
     }
-    return low;
+    return {rows, offsets, columns_[thread], values_[thread], a_.order + first};
   }
 
  private:
+  static constexpr int64_t kRows = 512, kEntries = 4096;
   const Csr& a_;
-  const int64_t cost_;
-
- public:
-  const int64_t count;
+  const Rows<int64_t> offsets_;
+  const Rows<int32_t> columns_;
+  const Rows<S> values_;
 };
 
-SVI_INLINE void prefetch(const void* data, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += 64) {
-    __builtin_prefetch(static_cast<const char*>(data) + offset);
-  }
-}
-
-// sums[0 : Vectors] <- row `row` of A times that many vectors of x, the last with `last` lanes.
-template <int Vectors, class T, class Count>
-SVI_INLINE void sum_tile(const Csr& a, int64_t row, const T* x, int64_t stride, Count last,
-                         Sum<T>* sums) {
-  const auto* values = static_cast<const Sum<T>*>(a.values);
-  const int64_t final_entry = a.offsets[a.rows] - 1, end = a.offsets[row + 1];
-  Vec<T> tile[Vectors] = {};
-  for (int64_t entry = a.offsets[row]; entry < end; ++entry) {
-    prefetch(x + a.columns[min(entry + kPrefetchEntries, final_entry)] * stride,
-             Vectors * kLanes<T> * sizeof(T));
-    const T* source = x + a.columns[entry] * stride;
-    const Sum<T> value = values[entry];
-#pragma GCC unroll 16
-    for (int v = 0; v < Vectors - 1; ++v) tile[v] += value * load(source + v * kLanes<T>);
-    tile[Vectors - 1] += value * load(source + (Vectors - 1) * kLanes<T>, last);
-  }
-#pragma GCC unroll 16
-  for (int v = 0; v < Vectors; ++v) store(sums + v * kLanes<T>, tile[v]);
-}
-
-// The same for any width up to Vectors vectors.
-template <int Vectors, class T>
-SVI_INLINE void sum_narrow_tile(const Csr& a, int64_t row, const T* x, int64_t stride, int width,
-                                Sum<T>* sums) {
-  const int last = width - (Vectors - 1) * kLanes<T>;
-  if (last == kLanes<T>) return sum_tile<Vectors>(a, row, x, stride, Whole{}, sums);
-  if (last > 0) return sum_tile<Vectors>(a, row, x, stride, last, sums);
-  if constexpr (Vectors > 1) sum_narrow_tile<Vectors - 1>(a, row, x, stride, width, sums);
-}
+// A range of columns of one aggregation.
+template <class T>
+struct Tile {
+  const T* x;
+  T* out;
+  int64_t x_stride, out_stride;
+  int width;
+  const Sum<T>* bias;
+  Activation activation;
+  bool accumulate;
+};
 
 template <class T>
-void sum_row(const Csr& a, int64_t row, const T* x, int64_t stride, int64_t width, Sum<T>* sums) {
-  constexpr int64_t kTile = kTileVectors * kLanes<T>;
-  for (int64_t c = 0; c < width; c += kTile) {
-    sum_narrow_tile<kTileVectors>(a, row, x + c, stride, min(kTile, width - c), sums + c);
+__attribute__((noinline)) void finish_tile_row(Sum<T>* z, const Tile<T>& tile, T* target) {
+  if (tile.accumulate) {
+    for_vectors<T>(tile.width, [=](int64_t c, auto count) {
+      store(z + c, load(z + c) + load(target + c, count));
+    });
   }
+  finish_row(z, tile.bias, tile.activation, target, tile.width);
+}
+
+// The tile of the rows of `a`, in Vectors vectors of which the last has `last` lanes.
+template <int Vectors, class T, class Count>
+void aggregate_tile(const Csr a, const Tile<T> tile, Count last) {
+  using S = Sum<T>;
+  constexpr int kLanesT = kLanes<T>, kBytes = Vectors * kLanesT * sizeof(T);
+  constexpr int kAhead = kPrefetchLines / (kBytes / 64 + 1);
+  const S* values = static_cast<const S*>(a.values);
+  const int64_t final_entry = a.offsets[a.rows] - 1;
+  const int64_t last_byte = tile.width * sizeof(T) - 1;
+  const bool plain = !tile.bias && !tile.accumulate && tile.activation == Activation::kNone;
+  const auto target_of = [&](int64_t row) {
+    return tile.out + (a.order ? a.order[row] : row) * tile.out_stride;
+  };
+
+  for (int64_t row = 0; row < a.rows; ++row) {
+    if (a.order) prefetch(target_of(min(row + 3, a.rows - 1)), kBytes);
+    Vec<T> sums[Vectors] = {};
+    for (int64_t entry = a.offsets[row], end = a.offsets[row + 1]; entry < end; ++entry) {
+      const T* ahead = tile.x + a.columns[min(entry + kAhead, final_entry)] * tile.x_stride;
+      for (int byte = 0; byte < kBytes; byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead) + byte);
+      }
+      __builtin_prefetch(reinterpret_cast<const char*>(ahead) + last_byte);
+      const T* source = tile.x + a.columns[entry] * tile.x_stride;
+      const S value = values[entry];
+#pragma GCC unroll 16
+      for (int v = 0; v < Vectors - 1; ++v) sums[v] += value * load(source + v * kLanesT);
+      sums[Vectors - 1] += value * load(source + (Vectors - 1) * kLanesT, last);
+    }
+
+    T* target = target_of(row);
+    if (plain) {
+#pragma GCC unroll 16
+      for (int v = 0; v < Vectors - 1; ++v) store(target + v * kLanesT, sums[v]);
+      store(target + (Vectors - 1) * kLanesT, sums[Vectors - 1], last);
+      continue;
+    }
+    alignas(64) S z[Vectors * kLanesT];
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v) store(z + v * kLanesT, sums[v]);
+    finish_tile_row(z, tile, target);
+  }
+}
+
+template <int Vectors, class T>
+SVI_INLINE void aggregate_narrow_tile(const Csr& a, const Tile<T>& tile) {
+  const int last = tile.width - (Vectors - 1) * kLanes<T>;
+  if (last == kLanes<T>) return aggregate_tile<Vectors>(a, tile, Whole{});
+  if (last > 0) return aggregate_tile<Vectors>(a, tile, last);
+  if constexpr (Vectors > 1) aggregate_narrow_tile<Vectors - 1>(a, tile);
 }
 
 template <class T>
 void aggregate(Csr a, Matrix x, int64_t batches, const void* bias, Activation activation,
                bool accumulate, Matrix out, int threads) {
-  using S = Sum<T>;
+  constexpr int64_t kTile = kTileVectors * kLanes<T>;
   const int64_t width = out.columns;
-  if (out.rows == 0 || width == 0) return;
-  const BalancedRuns runs(a, width);
-  const Rows<S> scratch(threads, width);
-  Rows<S> offset(1, width);
+  const RowRuns runs = runs_of(a, width);
+  const RowGatherer<Sum<T>> gatherer(a, threads);
+  Rows<Sum<T>> offset(1, width);
   offset.fill(bias, 1, width);
-  if (out.rows * width < kTaskElements && runs.count == 1) threads = 1;
+  if (runs.count == 1 && out.rows * width < kTaskElements) threads = 1;
 
   parallel_for(batches * runs.count, threads, [&](int64_t task, int thread) {
     const int64_t batch = task / runs.count, run = task % runs.count;
-    const T* source = row_of<T>(x, batch * (x.rows / batches));
-    S* sums = scratch[thread];
-    for (int64_t row = runs.begin(run), end = runs.begin(run + 1); row < end; ++row) {
-      T* target = row_of<T>(out, batch * a.rows + row);
-      sum_row(a, row, source, x.stride, width, sums);
-      if (bias || accumulate) {
-        for_vectors<T>(width, [&](int64_t c, auto count) {
-          const Vec<T> before = accumulate ? load(target + c, count) : Vec<T>{};
-          store(sums + c, load(sums + c) + before + load(offset[0] + c));
-        });
+    for (int64_t first = runs.begin(run); first < runs.end(run);) {
+      const Csr part = gatherer.gather(thread, first, runs.end(run));
+      const T* source = row_of<T>(x, batch * (x.rows / batches));
+      T* target = row_of<T>(out, batch * a.rows + (part.order ? 0 : first));
+      for (int64_t c = 0; c < width; c += kTile) {
+        aggregate_narrow_tile<kTileVectors, T>(
+            part, {source + c, target + c, x.stride, out.stride, int(min(kTile, width - c)),
+                   bias ? offset[0] + c : nullptr, activation, accumulate});
       }
-      activate_row(activation, sums, width);
-      for_vectors<T>(width, [=](int64_t c, auto n) { store(target + c, load(sums + c), n); });
+      first += part.rows;
     }
   });
 }
@@ -119,12 +170,12 @@ template <class T>
 void entry_dots(Csr a, Matrix left, Matrix right, int64_t batches, void* out, int threads) {
   const int64_t width = left.columns, final_entry = a.offsets[a.rows] - 1;
   const int64_t right_rows = right.rows / max(batches, 1);
-  const BalancedRuns runs(a, max(batches * width, 1));
+  const RowRuns runs = runs_of(a, batches * width);
 
   parallel_for(runs.count, threads, [&](int64_t run, int) {
-    for (int64_t row = runs.begin(run), end = runs.begin(run + 1); row < end; ++row) {
+    for (int64_t row = runs.begin(run); row < runs.end(run); ++row) {
       for (int64_t entry = a.offsets[row]; entry < a.offsets[row + 1]; ++entry) {
-        const int64_t ahead = a.columns[min(entry + kPrefetchEntries, final_entry)];
+        const int64_t ahead = a.columns[min(entry + 8, final_entry)];
         Vec<T> products{};
         for (int64_t batch = 0; batch < batches; ++batch) {
           prefetch(row_of<T>(right, batch * right_rows + ahead), min(width * sizeof(T), 1024));

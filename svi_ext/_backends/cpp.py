@@ -1,4 +1,4 @@
-"""The primitives on the compiled CPU kernels, with torch's BLAS for the dense products."""
+"""The primitives on the compiled CPU kernels."""
 
 import os
 from typing import Any
@@ -8,18 +8,12 @@ from torch import Tensor
 
 import svi_ext._C as _C
 from svi_ext._activations import ACTIVATIONS
+from svi_ext._backends.buffers import empty
 from svi_ext._backends.primitives import Backend, Csr, Tail, dropout_constants, sum_dtype
 from svi_ext._checks import FLOAT_DTYPES, check_choice
 
-_HUGE_BYTES = 4 << 20  # a smaller buffer may hold no whole huge page
 _WIDENED_ELEMENTS = 1 << 20  # half-precision operands reach BLAS in float32 blocks of this size
-
-
-def _new(dtype: torch.dtype, *shape: int) -> Tensor:
-    out = torch.empty(shape, dtype=dtype, device="cpu")
-    if out.nbytes >= _HUGE_BYTES:
-        _C.advise_huge_pages(out.data_ptr(), out.nbytes)
-    return out
+_ABSENT = (0, 0, 0, 0, 0)
 
 
 class _Pointers:
@@ -41,13 +35,21 @@ class _Pointers:
         if tensor.stride(1) != 1 and columns > 1:
             # A gradient of stride 0, as from sum(), needs one row copied.
             distinct = tensor[:1] if tensor.stride(0) == 0 else tensor
-            tensor = _new(tensor.dtype, *distinct.shape).copy_(distinct).expand(rows, columns)
+            tensor = empty(tensor.dtype, *distinct.shape).copy_(distinct).expand(rows, columns)
             self._alive.append(tensor)
         return tensor.data_ptr(), rows, columns, tensor.stride(0)
 
-    def csr(self, matrix: Csr) -> tuple[int, int, int, int]:
-        offsets, columns, values = map(self.array, matrix[:3])
-        return matrix.offsets.shape[0] - 1, offsets, columns, values
+    def strided(self, tensor: Tensor) -> tuple[int, int, int, int, int]:
+        if tensor.element_size() == 2:
+            tensor = tensor.float()
+            self._alive.append(tensor)
+        (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+        return tensor.data_ptr(), rows, columns, row_stride, column_stride
+
+    def csr(self, matrix: Csr) -> tuple[int, int, int, int, int]:
+        order = matrix.order if matrix.order.numel() else None
+        offsets, columns, values, visits = map(self.array, (*matrix[:3], order))
+        return matrix.offsets.shape[0] - 1, offsets, columns, values, visits
 
     def tail(self, tail: Tail) -> tuple[int, int, int, int, int, float]:
         norm, seed, row_ids = map(self.array, (tail.norm, tail.seed, tail.row_ids))
@@ -73,6 +75,16 @@ class CppBackend(Backend):
     def __str__(self) -> str:
         return f"{self.instruction_set}, {'OpenMP' if _C.threaded else 'one thread (no OpenMP)'}"
 
+    def _multiplies(self, rows: int, outputs: int, inputs: int) -> bool:
+        """Whether a product is ours rather than BLAS's.
+
+        Ours repacks the weight for each call and streams it past each block of rows, so it needs
+        a weight that stays in cache and, unless that is tiny, enough rows to pay for the packing.
+        """
+        size = outputs * inputs
+        tuned = self.instruction_set in ("avx2", "avx512")
+        return tuned and size <= 1 << 19 and (rows >= 256 or size <= 1 << 12)
+
     def aggregate(
         self,
         x: Tensor,
@@ -83,7 +95,7 @@ class CppBackend(Backend):
         into: Tensor | None = None,
     ) -> Tensor:
         rows = batches * (matrix.offsets.shape[0] - 1)
-        out, to = _new(x.dtype, rows, x.shape[1]) if into is None else into, _Pointers()
+        out, to = empty(x.dtype, rows, x.shape[1]) if into is None else into, _Pointers()
         self._kernels[x.dtype].aggregate(
             to.csr(matrix),
             to.matrix(x),
@@ -97,7 +109,7 @@ class CppBackend(Backend):
         return out
 
     def entry_dots(self, left: Tensor, right: Tensor, batches: int, matrix: Csr) -> Tensor:
-        out, to = _new(sum_dtype(left.dtype), matrix.columns.shape[0]), _Pointers()
+        out, to = empty(sum_dtype(left.dtype), matrix.columns.shape[0]), _Pointers()
         operands = to.csr(matrix), to.matrix(left), to.matrix(right)
         self._kernels[left.dtype].entry_dots(
             *operands, batches, out.data_ptr(), torch.get_num_threads()
@@ -107,10 +119,21 @@ class CppBackend(Backend):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
-        out, wide = _new(x.dtype, x.shape[0], weight.shape[0]), sum_dtype(x.dtype)
+        out, wide = empty(x.dtype, x.shape[0], weight.shape[0]), sum_dtype(x.dtype)
+        if self._multiplies(x.shape[0], *weight.shape):
+            to = _Pointers()
+            self._kernels[x.dtype].linear(
+                to.matrix(x),
+                to.strided(weight.T),
+                to.array(bias),
+                ACTIVATIONS[activation].code,
+                to.matrix(out),
+                torch.get_num_threads(),
+            )
+            return out
         right = weight.T.to(wide)
         for block, target in [(x, out)] if wide == x.dtype else _row_blocks(x, out):
-            z = target if wide == x.dtype else _new(wide, *target.shape)
+            z = target if wide == x.dtype else empty(wide, *target.shape)
             # With `out`, autocast leaves these products alone.
             if bias is None:
                 torch.mm(block.to(wide), right, out=z)
@@ -123,19 +146,21 @@ class CppBackend(Backend):
         return out
 
     def weight_grad(self, cotangent: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._multiplies(*cotangent.shape, x.shape[1]):
+            return self.dense_backward(cotangent, None, None, x, None, False, Tail())[:2]
         wide = sum_dtype(x.dtype)
-        out = _new(wide, cotangent.shape[1], x.shape[1]).zero_()
+        out = x.new_zeros(cotangent.shape[1], x.shape[1], dtype=wide)
         for left, right in [(cotangent, x)] if wide == x.dtype else _row_blocks(cotangent, x):
             out.addmm_(left.to(wide).T, right.to(wide))
         return out, self.cotangent_sums(cotangent, None, Tail())[0].clone()
 
     def moments(self, u: Tensor) -> Tensor:
-        out, to = _new(sum_dtype(u.dtype), 2, u.shape[1]), _Pointers()
+        out, to = empty(sum_dtype(u.dtype), 2, u.shape[1]), _Pointers()
         self._kernels[u.dtype].moments(to.matrix(u), out.data_ptr(), torch.get_num_threads())
         return out
 
     def activate(self, u: Tensor, tail: Tail) -> Tensor:
-        return self._activate_into(u, tail, _new(u.dtype, *u.shape))
+        return self._activate_into(u, tail, empty(u.dtype, *u.shape))
 
     def _activate_into(self, u: Tensor, tail: Tail, out: Tensor) -> Tensor:
         to = _Pointers()
@@ -145,7 +170,7 @@ class CppBackend(Backend):
         return out
 
     def cotangent_sums(self, grad: Tensor, u: Tensor | None, tail: Tail) -> Tensor:
-        out, to = _new(sum_dtype(grad.dtype), 4, grad.shape[1]), _Pointers()
+        out, to = empty(sum_dtype(grad.dtype), 4, grad.shape[1]), _Pointers()
         self._kernels[grad.dtype].cotangent_sums(
             to.matrix(grad), to.matrix(u), to.tail(tail), out.data_ptr(), torch.get_num_threads()
         )
@@ -161,7 +186,7 @@ class CppBackend(Backend):
         tail: Tail,
     ) -> Tensor:
         rows, width = grad.shape
-        out, to = _new(grad.dtype, rows, (skipped + true) * width), _Pointers()
+        out, to = empty(grad.dtype, rows, (skipped + true) * width), _Pointers()
         self._kernels[grad.dtype].cotangents(
             to.matrix(grad),
             to.matrix(u),
@@ -172,3 +197,36 @@ class CppBackend(Backend):
             torch.get_num_threads(),
         )
         return out
+
+    def dense_backward(
+        self,
+        grad: Tensor,
+        u: Tensor | None,
+        means: Tensor | None,
+        x: Tensor | None,
+        weight: Tensor | None,
+        skip: bool,
+        tail: Tail,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, outputs = grad.shape
+        given = weight if x is None else x
+        if given is None or not self._multiplies(rows, outputs, given.shape[1]):
+            return super().dense_backward(grad, u, means, x, weight, skip, tail)
+        wide, to = sum_dtype(grad.dtype), _Pointers()
+        d_weight = grad.new_empty((0,) if x is None else (outputs, x.shape[1]), dtype=wide)
+        d_bias = d_weight.new_empty(0 if x is None else outputs)
+        d_x = grad.new_empty(0) if weight is None else empty(grad.dtype, rows, weight.shape[1])
+        self._kernels[grad.dtype].dense_backward(
+            to.matrix(grad),
+            to.matrix(u),
+            to.tail(tail),
+            to.array(means),
+            skip,
+            to.matrix(x),
+            _ABSENT if weight is None else to.strided(weight),
+            0 if x is None else d_weight.data_ptr(),
+            d_bias.data_ptr(),
+            to.matrix(None if weight is None else d_x),
+            torch.get_num_threads(),
+        )
+        return d_weight, d_bias, d_x

@@ -28,6 +28,7 @@ class Csr(NamedTuple):
     # slots that are then added in order. A target below 0 means the slot -target - 1.
     segments: Tensor  # [segments, 3] int64: first entry, length, target row; the longest first
     hubs: Tensor  # [hubs, 3] int64: row, first slot, slot count
+    order: Tensor  # [rows] int32, or empty: visiting the rows so makes good use of a CPU's caches
 
 
 class Tail(NamedTuple):

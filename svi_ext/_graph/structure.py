@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from svi_ext._backends.plan import plan_segments
+from svi_ext._backends.plan import plan_order, plan_segments
 from svi_ext._backends.primitives import Csr
 
 # Autograd refuses indices made in inference mode, and a graph may outlive that mode.
@@ -35,15 +35,17 @@ class Pattern(NamedTuple):
     columns: Tensor
     segments: Tensor
     hubs: Tensor
+    order: Tensor
 
     @staticmethod
-    def planned(offsets: Tensor, columns: Tensor) -> "Pattern":
-        return Pattern(offsets, columns, *plan_segments(offsets))
+    def planned(offsets: Tensor, columns: Tensor, *, square: bool = False) -> "Pattern":
+        order = plan_order(offsets, columns) if square else columns.new_empty(0)
+        return Pattern(offsets, columns, *plan_segments(offsets), order)
 
     @staticmethod
-    def of(sorted_rows: Tensor, columns: Tensor, num_rows: int) -> "Pattern":
-        boundaries = torch.arange(num_rows + 1, device=columns.device)
-        return Pattern.planned(torch.searchsorted(sorted_rows, boundaries), columns.int())
+    def of(sorted_rows: Tensor, columns: Tensor, num_rows: int, *, square: bool) -> "Pattern":
+        offsets = torch.searchsorted(sorted_rows, torch.arange(num_rows + 1, device=columns.device))
+        return Pattern.planned(offsets, columns.int().contiguous(), square=square)
 
     def rows(self) -> Tensor:
         return torch.repeat_interleave(self.offsets.diff(), output_size=self.columns.shape[0])
@@ -78,13 +80,13 @@ class Structure(NamedTuple):
 
         order = torch.argsort(targets * num_nodes + sources, stable=True)
         sources, targets = sources[order], targets[order]
-        pattern = Pattern.of(targets, sources, num_nodes)
+        pattern = Pattern.of(targets, sources, num_nodes, square=True)
         edge_of_entry = order.clamp_(max=num_edges).to(compact)
 
         sources, order = torch.sort(sources, stable=True)
         flipped = targets[order]
         symmetric = torch.equal(sources, targets) and torch.equal(flipped.int(), pattern.columns)
-        transposed = pattern if symmetric else Pattern.of(sources, flipped, num_nodes)
+        transposed = pattern if symmetric else Pattern.of(sources, flipped, num_nodes, square=True)
         return Structure(pattern, transposed, edge_of_entry, order.to(compact), num_edges)
 
     def edge_index(self) -> Tensor:
