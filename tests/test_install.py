@@ -63,7 +63,7 @@ def install_and_train(requirement, folder, **environment):
     assert Path(where.stdout.strip()).parent == packages / "svi_ext"
     assert (packages / "svi_ext/py.typed").exists()
     assert list(packages.glob("svi_ext-*.dist-info/**/LICENSE"))
-    done = run(folder / "env/bin/svi-ext", "train", "--epochs", "20", "--json", cwd=folder)
+    done = run(folder / "env/bin/svi-ext", "train", "--json", cwd=folder)
     report = json.loads(done.stdout)
     assert report["test_accuracy"] > 0.6
     return report["backend"], done.stderr

@@ -84,7 +84,7 @@ def test_a_captured_run_equals_a_plain_one(data, name, recipe, index):
 
 
 def test_the_command_trains_with_a_captured_step(capsys):
-    assert main(["train", "--device", "cuda", "--cuda-graph", "--epochs", "20", "--json"]) == 0
+    assert main(["train", "--device", "cuda", "--cuda-graph", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["backend"] == "cuda"
     assert report["test_accuracy"] > 0.6
