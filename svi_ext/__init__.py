@@ -4,7 +4,7 @@ A layer's parameters skip the Jacobian of that layer's own activation; the gradi
 layers below stays true.
 """
 
-from svi_ext import data, functional, models, nn
+from svi_ext import data, functional, models, nn, optim
 from svi_ext._backends import backend_for, use_backend
 from svi_ext._graph import Graph
 from svi_ext._version import __version__
@@ -22,6 +22,7 @@ __all__ = [
     "functional",
     "models",
     "nn",
+    "optim",
     "preaggregate",
     "set_rule",
     "train",

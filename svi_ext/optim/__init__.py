@@ -1,0 +1,5 @@
+"""Optimizers and schedules for SVI."""
+
+from svi_ext.optim._warm_start import WarmStart
+
+__all__ = ["WarmStart"]
