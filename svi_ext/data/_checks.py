@@ -37,3 +37,15 @@ def check_finite(name: object, x: Tensor) -> None:
     rows = x.isfinite().all(dim=1).logical_not().nonzero()
     if len(rows):
         raise ValueError(f"{name}: row {int(rows[0]) + 1} holds NaN or an infinite value")
+
+
+def to_classes(name: object, labels: Tensor) -> Tensor:
+    """Numbers ``[N]`` as int64 classes. NaN and -1 mark an unlabelled node."""
+    y = labels.masked_fill(labels.isnan(), UNLABELLED) if labels.is_floating_point() else labels
+    faulty = ((y != y.long()) | (y.long() < UNLABELLED)).nonzero()
+    if len(faulty):
+        row = int(faulty[0])
+        raise ValueError(f"{name}: row {row + 1} holds {y[row]:g}; a class is 0, 1, 2 and so on")
+    if (y.long() == UNLABELLED).all():
+        raise ValueError(f"{name}: no node has a label")
+    return y.long()

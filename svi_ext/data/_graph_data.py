@@ -7,6 +7,7 @@ from torch import Tensor
 
 from svi_ext._graph import Graph
 from svi_ext.data._checks import UNLABELLED, check_node_ids, check_splits
+from svi_ext.data._pyg import fields_from_pyg
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -18,6 +19,9 @@ class GraphData:
         edge_index: Sources and targets ``[2, E]``, int64, with the direction as in the file.
         y: Classes ``[N]``, int64, counted from 0. An unlabelled node has -1.
         train_index, val_index, test_index: Node ids, int64. All None when there is no split.
+        node_ids: The file's own id of each node, as written. None stands for 0..N-1.
+        class_names: The file's own label of each class, as written. None stands for 0, 1, ...
+        notes: What the reader found and assumed, one sentence each.
     """
 
     x: Tensor | None
@@ -26,6 +30,9 @@ class GraphData:
     train_index: Tensor | None = None
     val_index: Tensor | None = None
     test_index: Tensor | None = None
+    node_ids: tuple[str, ...] | None = None
+    class_names: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _check_int64("y", self.y, "[N]", dims=1)
@@ -49,6 +56,10 @@ class GraphData:
             for name, ids in splits.items():
                 _check_int64(name, ids, "[nodes in the split]", dims=1)
             check_splits(splits, self.y)
+        if self.node_ids is not None:
+            _check_names("node_ids", self.node_ids, self.num_nodes)
+        if self.class_names is not None:
+            _check_names("class_names", self.class_names, self.num_classes)
 
     @property
     def num_nodes(self) -> int:
@@ -69,8 +80,18 @@ class GraphData:
         return Graph.from_edge_index(edge_index, num_nodes)
 
     def __repr__(self) -> str:
-        shapes = (f"{k}={v if v is None else list(v.shape)}" for k, v in vars(self).items())
+        shapes = (f"{k}={list(v.shape)}" for k, v in vars(self).items() if isinstance(v, Tensor))
         return f"GraphData({', '.join(shapes)})"
+
+
+def as_graph_data(data: object) -> GraphData:
+    """Pass a ``GraphData`` through, and convert a PyG ``Data``."""
+    return data if isinstance(data, GraphData) else GraphData(**fields_from_pyg(data))
+
+
+def _check_names(name: str, names: tuple[str, ...], count: int) -> None:
+    if not (all(isinstance(n, str) for n in names) and len(set(names)) == len(names) == count):
+        raise ValueError(f"{name} must hold {count} different strings")
 
 
 def _check_int64(name: str, value: object, shape: str, *, dims: int) -> None:

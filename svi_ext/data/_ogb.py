@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from svi_ext.data._checks import UNLABELLED, check_finite, check_node_ids, check_splits
+from svi_ext.data._checks import check_finite, check_node_ids, check_splits, to_classes
 from svi_ext.data._csv import read_numbers
 from svi_ext.data._graph_data import GraphData
 
@@ -39,15 +39,7 @@ def _read_count(path: Path) -> int:
 def _read_labels(path: Path, num_nodes: int) -> Tensor:
     labels = read_numbers(path, np.float64, columns=1).flatten()
     _check_rows(path, labels, num_nodes, "num-node-list")
-    # OGB marks an unlabelled node with NaN.
-    y = labels.masked_fill(labels.isnan(), UNLABELLED)
-    faulty = ((y != y.long()) | (y < UNLABELLED)).nonzero()
-    if len(faulty):
-        row = int(faulty[0])
-        raise ValueError(f"{path}: row {row + 1} holds {y[row]:g}; a class is 0, 1, 2 and so on")
-    if (y == UNLABELLED).all():
-        raise ValueError(f"{path}: no node has a label")
-    return y.long()
+    return to_classes(path, labels)
 
 
 def _read_edges(raw: Path, num_nodes: int) -> Tensor:

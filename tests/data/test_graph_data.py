@@ -38,6 +38,8 @@ def test_graph_is_symmetrised_and_deduplicated_unless_directed(directed, adjacen
         ({"edge_index": torch.tensor([[0], [4]])}, "edge_index: node id 4 is outside"),
         ({"train_index": torch.ones(4).bool()}, "train_index must be an int64"),
         ({"train_index": torch.tensor([0])}, "val_index must be .* got None"),
+        ({"node_ids": ("a", "b", "c", "c")}, "node_ids must hold 4 different strings"),
+        ({"class_names": (0, 1)}, "class_names must hold 2 different strings"),
     ],
 )
 def test_inconsistent_fields_are_named(change, message):
@@ -46,7 +48,7 @@ def test_inconsistent_fields_are_named(change, message):
 
 
 def test_repr_shows_shapes():
-    assert repr(GraphData(**FIELDS)).startswith("GraphData(x=[4, 2], edge_index=[2, 5], y=[4], ")
+    assert repr(GraphData(**FIELDS)) == "GraphData(x=[4, 2], edge_index=[2, 5], y=[4])"
 
 
 def test_a_drawn_split_divides_the_labelled_nodes():

@@ -21,8 +21,8 @@ def refuse_sockets(event, args):
 
 sys.addaudithook(refuse_sockets)
 for folder in sys.argv[1:]:
-    first, second = vars(load_graph(folder)), vars(load_graph(folder))
-    print(all(torch.equal(first[name], second[name]) for name in first))
+    first, second = load_graph(folder), load_graph(folder)
+    print(torch.equal(first.x, second.x) and torch.equal(first.edge_index, second.edge_index))
 """
 
 

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
+
+from svi_ext.data._graph_data import as_graph_data
+
+X, EDGES, Y = torch.eye(4), torch.tensor([[0, 1, 2], [1, 2, 3]]), torch.tensor([0, 1, 1, 0])
+MASKS = {
+    "train_mask": torch.tensor([True, False, False, True]),
+    "val_mask": torch.tensor([False, True, False, False]),
+    "test_mask": torch.tensor([False, False, True, False]),
+}
+INDICES = {
+    "train_idx": torch.tensor([0, 3]),
+    "valid_idx": torch.tensor([1]),
+    "test_idx": torch.tensor([2]),
+}
+
+
+def pyg(**changes):
+    return Data(**{"x": X, "edge_index": EDGES, "y": Y} | changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        MASKS,
+        INDICES,
+        {name: mask.byte() for name, mask in MASKS.items()},
+        MASKS | {"x": X.long().to_sparse(), "y": Y[:, None].float(), "edge_index": EDGES.int()},
+        MASKS | {"edge_index": EdgeIndex(EDGES)},
+    ],
+)
+def test_usual_forms_give_the_same_data(changes):
+    data = as_graph_data(pyg(**changes))
+    for got, expected in ((data.x, X), (data.y, Y), (data.edge_index, EDGES)):
+        assert (got.tolist(), got.dtype) == (expected.tolist(), expected.dtype)
+    splits = (data.train_index, data.val_index, data.test_index)
+    assert [ids.tolist() for ids in splits] == [[0, 3], [1], [2]]
+    assert data.graph().num_edges == 6
+    assert as_graph_data(data) is data
+
+
+def test_what_is_dropped_is_named():
+    with pytest.warns(UserWarning, match="ignoring edge_attr, edge_weight"):
+        data = as_graph_data(pyg(edge_weight=torch.ones(3), edge_attr=torch.ones(3, 2)))
+    assert data.train_index is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"y": None}, "has no tensor y"),
+        ({"y": torch.tensor([1])}, "one class for each node"),
+        ({"y": torch.ones(4, 3)}, "one class for each node"),
+        ({"y": Y / 2}, "y: row 2 holds 0.5"),
+        ({"x": X / 0}, "x: row 1 holds NaN"),
+        ({"edge_index": EDGES / 2}, "whole numbers"),
+        (MASKS | {"val_mask": None}, "has train_mask, test_mask; give one each"),
+        (MASKS | {"val_mask": torch.ones(4, 10).bool()}, "keep one split"),
+        (MASKS | {"val_mask": torch.tensor([1])}, "True or False for each"),
+        (MASKS | {"test_mask": MASKS["val_mask"]}, "test_mask: node 1 is listed twice"),
+    ],
+)
+def test_faults_are_named(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        as_graph_data(pyg(**changes))
+
+
+@pytest.mark.parametrize("other", ["a/path", HeteroData(), [pyg()]])
+def test_other_objects_are_refused(other):
+    with pytest.raises(TypeError, match="a GraphData or one PyG Data"):
+        as_graph_data(other)
