@@ -7,6 +7,7 @@ ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find csrc -type f)
+FORMATTED := $(filter-out %.txt,$(NATIVE)) $(shell find tests -name "*.cpp")
 INSTALLED := $(VENV)/installed-torch-$(TORCH)
 
 .PHONY: demo test test-slow lint bench install clean
@@ -23,7 +24,7 @@ test-slow: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	@# mypy checks the package as it is installed, with kernels/ inside it.
 	rm -rf build/typed/svi_ext && mkdir -p build/typed
 	cp -r svi_ext build/typed && cp -r kernels build/typed/svi_ext

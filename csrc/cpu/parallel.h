@@ -27,6 +27,14 @@ SVI_INLINE const T* optional_row(const Matrix& matrix, int64_t row) {
   return matrix.data ? row_of<T>(matrix, row) : nullptr;
 }
 
+// A load from a matrix that is read in order. The hardware's prefetcher stops at each 4 kB page;
+// running ahead of it cuts a third off a pass that only reads.
+template <class T, class Count>
+SVI_INLINE Vec<T> load_streamed(const T* from, Count count) {
+  __builtin_prefetch(reinterpret_cast<const char*>(from) + 2048);
+  return load(from, count);
+}
+
 // Zeroed rows, each on its own cache lines and so padded to whole vectors.
 template <class S>
 class Rows {

@@ -45,7 +45,7 @@ void moments(Matrix u, void* out, int threads) {
       for (int64_t row = first + 1; row < first + size; ++row) {
         const T* values = row_of<T>(u, row);
         for_vectors<T>(width, [=](int64_t c, auto count) {
-          const Vec<S> deviation = load(values + c, count) - load(pivot + c);
+          const Vec<S> deviation = load_streamed(values + c, count) - load(pivot + c);
           add_to(sum + c, deviation);
           add_to(square + c, deviation * deviation);
         });

@@ -56,7 +56,7 @@ class RowTail {
     S *g = scratch_[3 * thread], *m = scratch_[3 * thread + 1];
     S* standard = scratch_[3 * thread + 2];
     drop(
-        row, [=](int64_t c, auto count) { return load(grad + c, count); },
+        row, [=](int64_t c, auto count) { return load_streamed(grad + c, count); },
         [=](int64_t c, V v, auto) { store(g + c, v); });
     if (!u) return {g, g, standard};
     normalise<true>(u, m, standard);
@@ -83,11 +83,12 @@ class RowTail {
   template <bool KeepStandard>
   SVI_INLINE void normalise(const T* u, S* z, S* standard) const {
     if (!tail_.norm) {
-      return for_vectors<T>(width_, [=](int64_t c, auto n) { store(z + c, load(u + c, n)); });
+      return for_vectors<T>(width_,
+                            [=](int64_t c, auto n) { store(z + c, load_streamed(u + c, n)); });
     }
     const S *mean = norm_[0], *inverse_std = norm_[1], *gamma = norm_[2], *beta = norm_[3];
     for_vectors<T>(width_, [=](int64_t c, auto count) {
-      const V v = (load(u + c, count) - load(mean + c)) * load(inverse_std + c);
+      const V v = (load_streamed(u + c, count) - load(mean + c)) * load(inverse_std + c);
       if constexpr (KeepStandard) store(standard + c, v);
       store(z + c, v * load(gamma + c) + load(beta + c));
     });

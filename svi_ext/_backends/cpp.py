@@ -70,20 +70,20 @@ class CppBackend(Backend):
         chosen = instruction_set or os.environ.get("SVI_EXT_ISA") or next(iter(available))
         check_choice("on this processor SVI_EXT_ISA", chosen, available)
         self.instruction_set = chosen
-        self._kernels = dict(zip(FLOAT_DTYPES, available[chosen], strict=True))
+        self._has_wide_vectors = chosen in ("avx2", "avx512")
+        self.kernels = dict(zip(FLOAT_DTYPES, available[chosen], strict=True))
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {'OpenMP' if _C.threaded else 'one thread (no OpenMP)'}"
 
-    def _multiplies(self, rows: int, outputs: int, inputs: int) -> bool:
+    def multiplies(self, rows: int, outputs: int, inputs: int) -> bool:
         """Whether a product is ours rather than BLAS's.
 
         Ours repacks the weight for each call and streams it past each block of rows, so it needs
-        a weight that stays in cache and, unless that is tiny, enough rows to pay for the packing.
+        a weight that stays in cache and, unless that is small, enough rows to pay for the packing.
         """
         size = outputs * inputs
-        tuned = self.instruction_set in ("avx2", "avx512")
-        return tuned and size <= 1 << 19 and (rows >= 256 or size <= 1 << 12)
+        return self._has_wide_vectors and size <= 1 << 20 and size <= max(1 << 14, rows << 13)
 
     def aggregate(
         self,
@@ -96,7 +96,7 @@ class CppBackend(Backend):
     ) -> Tensor:
         rows = batches * (matrix.offsets.shape[0] - 1)
         out, to = empty(x.dtype, rows, x.shape[1]) if into is None else into, _Pointers()
-        self._kernels[x.dtype].aggregate(
+        self.kernels[x.dtype].aggregate(
             to.csr(matrix),
             to.matrix(x),
             batches,
@@ -111,7 +111,7 @@ class CppBackend(Backend):
     def entry_dots(self, left: Tensor, right: Tensor, batches: int, matrix: Csr) -> Tensor:
         out, to = empty(sum_dtype(left.dtype), matrix.columns.shape[0]), _Pointers()
         operands = to.csr(matrix), to.matrix(left), to.matrix(right)
-        self._kernels[left.dtype].entry_dots(
+        self.kernels[left.dtype].entry_dots(
             *operands, batches, out.data_ptr(), torch.get_num_threads()
         )
         return out
@@ -120,9 +120,9 @@ class CppBackend(Backend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
         out, wide = empty(x.dtype, x.shape[0], weight.shape[0]), sum_dtype(x.dtype)
-        if self._multiplies(x.shape[0], *weight.shape):
+        if self.multiplies(x.shape[0], *weight.shape):
             to = _Pointers()
-            self._kernels[x.dtype].linear(
+            self.kernels[x.dtype].linear(
                 to.matrix(x),
                 to.strided(weight.T),
                 to.array(bias),
@@ -146,17 +146,18 @@ class CppBackend(Backend):
         return out
 
     def weight_grad(self, cotangent: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        if self._multiplies(*cotangent.shape, x.shape[1]):
+        if self.multiplies(*cotangent.shape, x.shape[1]):
             return self.dense_backward(cotangent, None, None, x, None, False, Tail())[:2]
         wide = sum_dtype(x.dtype)
-        out = x.new_zeros(cotangent.shape[1], x.shape[1], dtype=wide)
-        for left, right in [(cotangent, x)] if wide == x.dtype else _row_blocks(cotangent, x):
-            out.addmm_(left.to(wide).T, right.to(wide))
+        out = x.new_empty(cotangent.shape[1], x.shape[1], dtype=wide)
+        blocks = [(cotangent, x)] if wide == x.dtype else _row_blocks(cotangent, x)
+        for index, (left, right) in enumerate(blocks):
+            out.addmm_(left.to(wide).T, right.to(wide), beta=min(index, 1))
         return out, self.cotangent_sums(cotangent, None, Tail())[0].clone()
 
     def moments(self, u: Tensor) -> Tensor:
         out, to = empty(sum_dtype(u.dtype), 2, u.shape[1]), _Pointers()
-        self._kernels[u.dtype].moments(to.matrix(u), out.data_ptr(), torch.get_num_threads())
+        self.kernels[u.dtype].moments(to.matrix(u), out.data_ptr(), torch.get_num_threads())
         return out
 
     def activate(self, u: Tensor, tail: Tail) -> Tensor:
@@ -164,14 +165,14 @@ class CppBackend(Backend):
 
     def _activate_into(self, u: Tensor, tail: Tail, out: Tensor) -> Tensor:
         to = _Pointers()
-        self._kernels[u.dtype].activate(
+        self.kernels[u.dtype].activate(
             to.matrix(u), to.tail(tail), to.matrix(out), torch.get_num_threads()
         )
         return out
 
     def cotangent_sums(self, grad: Tensor, u: Tensor | None, tail: Tail) -> Tensor:
         out, to = empty(sum_dtype(grad.dtype), 4, grad.shape[1]), _Pointers()
-        self._kernels[grad.dtype].cotangent_sums(
+        self.kernels[grad.dtype].cotangent_sums(
             to.matrix(grad), to.matrix(u), to.tail(tail), out.data_ptr(), torch.get_num_threads()
         )
         return out
@@ -187,7 +188,7 @@ class CppBackend(Backend):
     ) -> Tensor:
         rows, width = grad.shape
         out, to = empty(grad.dtype, rows, (skipped + true) * width), _Pointers()
-        self._kernels[grad.dtype].cotangents(
+        self.kernels[grad.dtype].cotangents(
             to.matrix(grad),
             to.matrix(u),
             to.tail(tail),
@@ -210,13 +211,13 @@ class CppBackend(Backend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         rows, outputs = grad.shape
         given = weight if x is None else x
-        if given is None or not self._multiplies(rows, outputs, given.shape[1]):
+        if given is None or not self.multiplies(rows, outputs, given.shape[1]):
             return super().dense_backward(grad, u, means, x, weight, skip, tail)
         wide, to = sum_dtype(grad.dtype), _Pointers()
         d_weight = grad.new_empty((0,) if x is None else (outputs, x.shape[1]), dtype=wide)
         d_bias = d_weight.new_empty(0 if x is None else outputs)
         d_x = grad.new_empty(0) if weight is None else empty(grad.dtype, rows, weight.shape[1])
-        self._kernels[grad.dtype].dense_backward(
+        self.kernels[grad.dtype].dense_backward(
             to.matrix(grad),
             to.matrix(u),
             to.tail(tail),

@@ -1,22 +1,16 @@
 """`Graph`: a structure, its weights and their normalisation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from svi_ext._backends.primitives import Csr, sum_dtype
+from svi_ext._backends.primitives import sum_dtype
 from svi_ext._graph import inputs
+from svi_ext._graph.adjacency import Adjacency
 from svi_ext._graph.structure import Options, Structure, outside_inference_mode
 
 _FORMAT_VERSION = 1
-
-
-class Adjacency(NamedTuple):
-    """What the kernels read."""
-
-    matrix: Csr
-    transposed: Csr
 
 
 class _Lineage:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from svi_ext._backends import backend_for, ops
+from svi_ext._backends import variant_for, ops
 from svi_ext._checks import check_features
 from svi_ext._graph import Adjacency, Graph
 from svi_ext.functional._common import as_matrix, count_batches, refuse_double_backward, shaped_like
@@ -49,45 +49,6 @@ def aggregate(x: Tensor, graph: Graph) -> Tensor:
     check_features(x)
     batches = count_batches(x, graph)
     adjacency, values = graph._adjacency(x.dtype)
-    call = _Call(backend_for(x), adjacency, batches)
+    call = _Call(variant_for(x), adjacency, batches)
     y = _Aggregate.apply(as_matrix(x), values, call)  # type: ignore[no-untyped-call]
     return shaped_like(y, x)
-
-
-class Preaggregated:
-    """`A x` with the graph that it came from. Made by `preaggregate`."""
-
-    def __init__(self, _features: Tensor, _graph: Graph) -> None:
-        self._features, self._graph = _features, _graph
-
-    def to(self, target: torch.device | torch.dtype | str | int) -> "Preaggregated":
-        """These features on another device or in another dtype."""
-        return Preaggregated(self._features.to(target), self._graph)
-
-    def __repr__(self) -> str:
-        features = self._features
-        return f"Preaggregated({list(features.shape)}, {features.dtype}, '{features.device}')"
-
-    def _features_for(self, graph: Graph) -> Tensor:
-        if not graph._has_matrix_of(self._graph):
-            raise ValueError(
-                f"these features were preaggregated on another graph, {self._graph}; "
-                "call preaggregate again with this one"
-            )
-        return self._features
-
-
-def preaggregate(x: Tensor, graph: Graph) -> Preaggregated:
-    """Aggregates fixed features once. A first `SVIGCNConv` or a `GCN` takes the result for `x`.
-
-    The result is a snapshot: later changes to `x` don't reach it.
-    """
-    with torch.no_grad():
-        features = aggregate(x, graph)
-    if x.requires_grad or graph._is_learnable:
-        learnable = "x requires" if x.requires_grad else "the edge weights require"
-        raise ValueError(
-            f"preaggregate is for fixed inputs, but {learnable} a gradient, which would be lost; "
-            "pass x to the layer as it is, or detach first"
-        )
-    return Preaggregated(features, graph)

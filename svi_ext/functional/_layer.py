@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from svi_ext._activations import ACTIVATIONS
-from svi_ext._backends import backend_for, ops
+from svi_ext._backends import variant_for, ops
 from svi_ext._backends.primitives import Tail, sum_dtype
 from svi_ext._checks import check_device
 from svi_ext._graph import Adjacency, Graph
@@ -59,6 +59,7 @@ class _Call:
     adjacency: Adjacency | None
     batches: int
     transform_first: bool
+    sparse_x: Adjacency | None
 
 
 def transforms_first(in_features: int, out_features: int) -> bool:
@@ -101,7 +102,12 @@ class _Layer(torch.autograd.Function):
 
         dense_input = sparse_input = x
         if call.adjacency is not None and call.transform_first:
-            sparse_input = ops.linear(backend, x, weight, None, None)
+            if call.sparse_x is None:
+                sparse_input = ops.linear(backend, x, weight, None, None)
+            else:
+                sparse_input = ops.aggregate(
+                    backend, weight.T, 1, None, None, *call.sparse_x.matrix
+                )
             matrix = call.adjacency.matrix
             u = ops.aggregate(backend, sparse_input, call.batches, bias, epilogue, *matrix)
         else:
@@ -163,7 +169,10 @@ class _Layer(torch.autograd.Function):
                     d_values = ops.entry_dots(backend, last, sparse_input, call.batches, *matrix)
                 if needs.weight or needs.x:
                     both = ops.aggregate(backend, both, call.batches, None, None, *transposed)
-                if needs.weight:
+                if needs.weight and call.sparse_x is not None:
+                    own, by_feature = both.to(sum_dtype(both.dtype)), call.sparse_x.transposed
+                    d_weight = ops.aggregate(backend, own, 1, None, None, *by_feature).T
+                elif needs.weight:
                     d_weight = ops.weight_grad(backend, both[:, :width], dense_input)[0]
                 if needs.x:
                     d_x = ops.linear(backend, both[:, -width:], weight.T, None, None)
@@ -183,13 +192,15 @@ class _Layer(torch.autograd.Function):
         return *(d if need else None for d, need in zip(found, needs, strict=True)), None
 
 
-def _check_parameters(x: Tensor, weight: Tensor, per_feature: dict[str, Tensor | None]) -> None:
+def _check_parameters(
+    x: Tensor, shape: tuple[int, ...], weight: Tensor, per_feature: dict[str, Tensor | None]
+) -> None:
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"the weight must be a matrix [out, in]; got {list(weight.shape)}")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+    if not shape or shape[-1] != weight.shape[1]:
         raise ValueError(
             f"x must have shape [..., {weight.shape[1]}], the layer's input features; "
-            f"got {list(x.shape)}"
+            f"got {list(shape)}"
         )
     check_device("x", x.device, "the layer's weight", weight.device)
     for name, tensor in per_feature.items():
@@ -208,14 +219,19 @@ def fused_layer(
     bias: Tensor | None,
     *,
     graph: Graph | None,
+    sparse_x: Adjacency | None,
     norm: BatchNorm | None,
     activation: str | None,
     dropout: float,
     rule: str,
 ) -> tuple[Tensor, Tensor | None]:
-    """The layer's output, and the batch's moments [2, out] where the norm took them."""
+    """The layer's output, and the batch's moments [2, out] where the norm took them.
+
+    With `sparse_x`, which takes no gradient, `x` has no columns and gives only dtype and device.
+    """
     gamma, beta = (None, None) if norm is None else (norm.weight, norm.bias)
-    _check_parameters(x, weight, {"bias": bias, **({} if norm is None else norm.tensors())})
+    shape = x.shape if sparse_x is None else (x.shape[0], sparse_x.num_columns)
+    _check_parameters(x, shape, weight, {"bias": bias, **({} if norm is None else norm.tensors())})
     lowered = autocast_dtype(x)
     if lowered is not None and weight.dtype != torch.float64:
         x = x.to(lowered)
@@ -232,7 +248,7 @@ def fused_layer(
     tracking = torch.is_grad_enabled()
     seed = torch.randint(2**32, (2,), device=x.device) if dropout > 0 else None
     call = _Call(
-        backend=backend_for(x),
+        backend=variant_for(x),
         needs=_Needs(*(tracking and t is not None and t.requires_grad for t in tensors)),
         skip=rule == "svi",
         tail=Tail(activation, None, dropout, seed),
@@ -240,7 +256,9 @@ def fused_layer(
         fixed_moments=None if norm is None else norm.fixed_moments(sum_dtype(x.dtype)),
         adjacency=adjacency,
         batches=batches,
-        transform_first=graph is not None and transforms_first(weight.shape[1], weight.shape[0]),
+        transform_first=sparse_x is not None
+        or (graph is not None and transforms_first(shape[-1], weight.shape[0])),
+        sparse_x=sparse_x,
     )
     y, moments = _Layer.apply(*tensors, call)  # type: ignore[no-untyped-call]
     return shaped_like(y, x), moments

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from svi_ext._activations import ACTIVATIONS
 from svi_ext._checks import check_choice
-from svi_ext._graph import Graph
+from svi_ext._graph import Adjacency, Graph
 from svi_ext.functional._layer import fused_layer
 from svi_ext.functional._norm import BatchNorm
 from svi_ext.nn._rule import RuledLayer
@@ -39,7 +39,9 @@ class FusedLayer(RuledLayer):
             f"dropout={self.dropout}, rule={self.rule!r}"
         )
 
-    def _run(self, x: Tensor, weight: Tensor, graph: Graph | None) -> Tensor:
+    def _run(
+        self, x: Tensor, weight: Tensor, graph: Graph | None, sparse_x: Adjacency | None = None
+    ) -> Tensor:
         check_tail(self.activation, None, self.dropout)  # users may change both between steps
         norm = self.norm
         y, moments = fused_layer(
@@ -47,6 +49,7 @@ class FusedLayer(RuledLayer):
             weight,
             self.bias,
             graph=graph,
+            sparse_x=sparse_x,
             norm=None if norm is None else _read_norm(norm, x),
             activation=self.activation,
             dropout=float(self.dropout) if self.training else 0.0,

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from svi_ext._checks import check_choice, check_count, check_features
 from svi_ext._graph import Graph, GraphCache, Options
 from svi_ext.functional import Preaggregated
-from svi_ext.functional._common import count_batches
 from svi_ext.nn._fused import FusedLayer
 
 # Settings that ask nothing of a Graph: the defaults, and "take the matrix as it is".
@@ -86,29 +85,29 @@ class SVIGCNConv(FusedLayer):
     ) -> Tensor:
         """`edge_index`: a `Graph` (fastest), a [2, E] tensor or a sparse [target, source] one."""
         graph = self._graph_of(x, edge_index, edge_weight)
-        if isinstance(x, Preaggregated):
-            features = x._features_for(graph)
-            count_batches(features, graph)
-            return self._run(features, self._weight_for(features), None)
-        return self._run(x, self._weight_for(x), graph)
+        if not isinstance(x, Preaggregated):
+            return self._run(x, self._weight_for(x, x.shape[-1]), graph)
+        x._check_graph(graph)
+        weight = self._weight_for(x._rows, x._width)
+        return self._run(x._rows, weight, None if x._sparse is None else graph, x._sparse)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self._tail_repr()}"
 
-    def _weight_for(self, x: Tensor) -> Tensor:
+    def _weight_for(self, x: Tensor, width: int) -> Tensor:
         weight = self.lin.weight
         if isinstance(weight, nn.UninitializedParameter):
-            self.lin.in_features = check_count("x's last dimension", x.shape[-1], 1)
+            self.lin.in_features = check_count("x's last dimension", width, 1)
             with torch.inference_mode(False):  # the weight must outlive that mode
-                weight.materialize((self.out_channels, x.shape[-1]))
+                weight.materialize((self.out_channels, width))
                 nn.init.xavier_uniform_(weight)
         if self.lin._forward_pre_hooks:  # pruning and `spectral_norm` refresh the weight in one
-            self.lin(x.new_empty(0, x.shape[-1]))
+            self.lin(x.new_empty(0, width))
             return self.lin.weight
         return weight
 
     def _graph_of(self, x: Tensor | Preaggregated, edges: Any, weights: Tensor | None) -> Graph:
-        features = x._features if isinstance(x, Preaggregated) else x
+        features = x._rows if isinstance(x, Preaggregated) else x
         check_features(features)
         if features.dim() < 2:
             raise ValueError(f"x must have shape [..., N, F]; got {list(features.shape)}")

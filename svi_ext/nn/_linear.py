@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from svi_ext._checks import check_count, check_features
+from svi_ext.functional._small_linear import small_linear
 from svi_ext.nn._fused import FusedLayer
 
 
@@ -50,6 +51,10 @@ class SVILinear(FusedLayer):
             self.norm.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.norm is None and self.dropout == 0.0:
+            y = small_linear(x, self.weight, self.bias, self.activation, self._rule)
+            if y is not None:
+                return y
         check_features(x)
         return self._run(x, self.weight, None)
 

@@ -1,0 +1,79 @@
+"""`cpp`'s dense kernels with the least Python around them, for small contiguous operands."""
+
+import functools
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from svi_ext import _backends
+
+if TYPE_CHECKING:
+    from svi_ext._backends.cpp import CppBackend
+
+_ABSENT = (0, 0, 0, 0)
+_MOST_ELEMENTS = 1 << 17  # of a matrix; larger results come from the buffer pool
+
+
+@functools.cache
+def _backend() -> "CppBackend":
+    return cast("CppBackend", _backends.get("cpp"))
+
+
+def serves(rows: int, outputs: int, inputs: int) -> bool:
+    small = rows * max(outputs, inputs) <= _MOST_ELEMENTS
+    return small and _backend().multiplies(rows, outputs, inputs)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    y = x.new_empty(rows, outputs)
+    _backend().kernels[x.dtype].linear(
+        (x.data_ptr(), rows, inputs, inputs),
+        (weight.data_ptr(), inputs, outputs, 1, inputs),
+        0 if bias is None else bias.data_ptr(),
+        activation,
+        (y.data_ptr(), rows, outputs, outputs),
+        torch.get_num_threads(),
+    )
+    return y
+
+
+def activate(u: Tensor, activation: int) -> Tensor:
+    y, (rows, width) = torch.empty_like(u), u.shape
+    _backend().kernels[u.dtype].activate(
+        (u.data_ptr(), rows, width, width),
+        (activation, 0, 0, 0, 0, 1.0),
+        (y.data_ptr(), rows, width, width),
+        torch.get_num_threads(),
+    )
+    return y
+
+
+def dense_backward(
+    grad: Tensor,
+    u: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    activation: int,
+    skip: bool,
+    need_x: bool,
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """`dx` if needed, `dW` and `db`."""
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    d_weight, d_bias = torch.empty_like(weight), weight.new_empty(outputs)
+    d_x = torch.empty_like(x) if need_x else None
+    _backend().kernels[x.dtype].dense_backward(
+        (grad.data_ptr(), rows, outputs, outputs),
+        _ABSENT if u is None else (u.data_ptr(), rows, outputs, outputs),
+        (activation, 0, 0, 0, 0, 1.0),
+        0,
+        skip,
+        (x.data_ptr(), rows, inputs, inputs),
+        (weight.data_ptr(), outputs, inputs, inputs, 1) if need_x else (0, 0, 0, 0, 0),
+        d_weight.data_ptr(),
+        d_bias.data_ptr(),
+        _ABSENT if d_x is None else (d_x.data_ptr(), rows, inputs, inputs),
+        torch.get_num_threads(),
+    )
+    return d_x, d_weight, d_bias

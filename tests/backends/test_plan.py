@@ -1,0 +1,58 @@
+"""The plan covers every entry once, and the visiting order shows in no result."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import svi_ext
+from svi_ext._backends.cpp import CppBackend
+from svi_ext._backends.plan import PIECE_ENTRIES, plan_segments
+
+NODES = 20_000
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.lists(st.sampled_from([0, 1, 6, PIECE_ENTRIES, PIECE_ENTRIES + 1, 700]), max_size=12))
+def test_segments_and_hubs_rebuild_each_row_in_order(counts):
+    offsets = torch.tensor([0, *counts]).cumsum(0)
+    segments, hubs = plan_segments(offsets)
+    entries = {target: list(range(first, first + n)) for first, n, target in segments.tolist()}
+    assert len(entries) == len(segments)
+    assert all(len(part) <= PIECE_ENTRIES for part in entries.values())
+    for row, first, count in hubs.tolist():
+        entries[row] = [e for slot in range(first, first + count) for e in entries.pop(-slot - 1)]
+    assert entries == {row: list(range(*offsets[row : row + 2])) for row in range(len(counts))}
+
+
+def edges_of(shape):
+    nodes = torch.arange(NODES)
+    if shape == "communities":  # 200 of them, interleaved, and a hub too long to be gathered
+        sources = nodes.repeat(6)
+        targets = (sources + 200 * torch.randint(NODES, sources.shape)) % NODES
+        targets[:5000] = 7
+        return torch.stack([sources, targets])
+    return {
+        "none": torch.zeros(2, 0, dtype=torch.int64),
+        "path": torch.stack([nodes[:-1], nodes[1:]]),
+        "random": torch.randint(NODES, (2, 3 * NODES)),
+    }[shape]
+
+
+@pytest.mark.parametrize("loops", [True, False])
+@pytest.mark.parametrize("shape", ["communities", "none", "path", "random"])
+def test_the_visiting_order_is_a_permutation_that_changes_no_bit(shape, loops):
+    graph = svi_ext.Graph.from_edge_index(edges_of(shape), NODES, add_self_loops=loops)
+    x, bias, kernels = torch.randn(2 * NODES, 137), torch.randn(137), CppBackend()
+    for matrix in graph._adjacency(x.dtype)[0]:
+        assert torch.equal(matrix.order.sort().values, torch.arange(NODES).int())
+        in_place = matrix._replace(order=matrix.order[:0])
+        for epilogue in [(None, None), (bias, "relu")]:
+            got, want = (kernels.aggregate(x, 2, *epilogue, m) for m in (matrix, in_place))
+            assert torch.equal(got, want)
+
+
+def test_the_visiting_order_finds_communities():
+    graph = svi_ext.Graph.from_edge_index(edges_of("communities"), NODES)
+    community = graph._adjacency(torch.float32)[0].matrix.order % 200
+    assert (community[1:] == community[:-1]).float().mean() > 0.9  # 0 in the natural order
