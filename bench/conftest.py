@@ -1,18 +1,16 @@
 """Runs contests under pytest-benchmark, prints them, and saves them as data with `--results`."""
 
 import json
-import platform
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
-import cpuinfo
 import pytest
 import torch
-import torch_geometric
 
-import svi_ext
-from svi_ext import _backends
-from svi_ext._benchmark.contest import Contestant, differences
+from svi_ext._benchmark.contest import Contestant, check_agreement
+from svi_ext._benchmark.run import describe_machine
 
 RESULTS_FORMAT_VERSION = 1
 _contests = {}
@@ -31,27 +29,29 @@ def device(request):
 
 @pytest.fixture
 def contest(request, benchmark, device):
-    """Times `entries`, {name: builder or (builder, environment)}, in turn. The first is ours.
+    """Times `entries` in turn; the first is ours.
 
+    An entry is a builder, `(builder, environment)` or `(builder, environment, its own inputs)`.
     `agree` lists pairs of names whose first steps must match within `tolerance(tensor name)`.
     """
 
     def run(entries, inputs, *, agree, tolerance, threads=None):
         threads = threads or torch.get_num_threads()
         with ExitStack() as stack:
-            field = {}
-            for name, entry in entries.items():
-                build, environment = entry if isinstance(entry, tuple) else (entry, None)
-                field[name] = stack.enter_context(
-                    Contestant(
-                        name, build, inputs, device=device, threads=threads, environment=environment
-                    )
-                )
-            largest = 0.0
-            for name, other in agree:
-                for tensor, error in differences(field[name].first, field[other].first).items():
-                    assert error <= tolerance(tensor), f"{name} and {other} differ in {tensor}"
-                    largest = max(largest, error)
+
+            def start(name):
+                entry = entries[name] if isinstance(entries[name], tuple) else (entries[name],)
+                build, environment, own = (*entry, None, None)[:3]
+                options = {"device": device, "threads": threads, "environment": environment}
+                return stack.enter_context(Contestant(name, build, own or inputs, **options))
+
+            # A GPU's contestants spend their set-up compiling, which they can do side by side.
+            with ThreadPoolExecutor(len(entries) if device.type == "cuda" else 1) as pool:
+                field = dict(zip(entries, pool.map(start, entries), strict=True))
+            differences = [
+                check_agreement(f"{a} and {b}", field[a].first, field[b].first, tolerance)
+                for a, b in agree
+            ]
             for contestant in field.values():
                 contestant.first = None
                 contestant.warm_up()
@@ -68,29 +68,32 @@ def contest(request, benchmark, device):
             benchmark.pedantic(ours.time_round, setup=time_peers, rounds=rounds)
         result = {
             "threads": threads,
-            "largest_difference": largest,
+            "largest_difference": max(differences, default=None),
             "contestants": {name: contestant.summary() for name, contestant in field.items()},
         }
         benchmark.extra_info.update(result, calls_in_a_round=ours.calls)
-        _contests[request.node.name.removeprefix("test_")] = result
+        title = request.node.name.removeprefix("test_")
+        _contests[title] = result
+        if path := request.config.getoption("--results"):
+            _save(path, title, result, device)
 
     return run
 
 
-def _machine(device):
-    return {
-        "processor": cpuinfo.get_cpu_info()["brand_raw"],
-        "instruction_set": _backends.instruction_set(),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "backend": svi_ext.backend_for(torch.empty(1, device=device)),
-        "python": platform.python_version(),
-        "svi_ext": svi_ext.__version__,
-        "torch": torch.__version__,
-        "torch_geometric": torch_geometric.__version__,
-    }
+def _save(path, title, result, device):
+    machine = describe_machine(device) | {"torch_geometric": metadata.version("torch_geometric")}
+    if device.type == "cuda":
+        machine |= {"cuda": torch.version.cuda, "triton": metadata.version("triton")}
+    saved = {"format_version": RESULTS_FORMAT_VERSION, "machine": machine, "contests": {}}
+    # A partial run updates its own contests, but never mixes machines or versions.
+    if path.exists() and (earlier := json.loads(path.read_text()))["machine"] == machine:
+        saved["contests"] = earlier["contests"]
+    saved["contests"][title] = result
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(saved, indent=1) + "\n")
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def pytest_terminal_summary(terminalreporter):
     for title, result in _contests.items():
         terminalreporter.section(f"{title}, {result['threads']} threads", "-")
         ours = next(iter(result["contestants"].values()))["seconds"]
@@ -98,16 +101,6 @@ def pytest_terminal_summary(terminalreporter, config):
             low, median, high = (1e3 * row[f"{k}seconds"] for k in ("min_", "", "max_"))
             memory = "" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:7.0f} MB"
             terminalreporter.line(
-                f"{name:32} {median:10.3f} ms  ({low:.3f} to {high:.3f})".ljust(74)
+                f"{name:24} {median:10.3f} ms  ({low:.3f} to {high:.3f})".ljust(66)
                 + f"{row['seconds'] / ours:6.2f}x {memory}  set-up {row['setup_seconds']:.2f} s"
             )
-    path = config.getoption("--results")
-    if path and _contests:
-        machine = _machine(torch.device(config.getoption("--device")))
-        saved = {"format_version": RESULTS_FORMAT_VERSION, "machine": machine, "contests": {}}
-        # A partial run updates its own contests, but never mixes machines or versions.
-        if path.exists() and (earlier := json.loads(path.read_text()))["machine"] == machine:
-            saved["contests"] = earlier["contests"]
-        saved["contests"] |= _contests
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(saved, indent=1) + "\n")

@@ -1,68 +1,16 @@
-"""The training step, ours and the peers'.
+"""More contestants for the training step of `svi_ext._benchmark.steps`."""
 
-A GCN with batch norm and ReLU, a softmax output and squared error over all nodes: forward,
-backward and a Nesterov SGD update. Each builder returns the step, which reports the output and
-the directions so that they can be compared.
-"""
-
-import warnings
+import itertools
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch_geometric.nn import GCNConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import svi_ext
+from svi_ext._benchmark.steps import training_step
+from svi_ext._benchmark.stock import normalised_csr
 from svi_ext.nn import SVIGCNConv
-
-warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-
-
-def _squared_error(output, targets):
-    return functional.mse_loss(output, targets, reduction="sum") / len(targets)
-
-
-def _training_step(convs, norms, weights, labels, forward, backward=None):
-    """`convs` have `.lin.weight` and `.bias`. `backward(loss)` replaces autograd's."""
-    modules = nn.ModuleList([*convs, *norms]).to(labels.device)
-    with torch.no_grad():
-        for conv, weight in zip(convs, weights, strict=True):
-            conv.lin.weight.copy_(weight)
-    optimizer = torch.optim.SGD(modules.parameters(), lr=1e-3, momentum=0.95, nesterov=True)
-    targets = functional.one_hot(labels, len(weights[-1])).float()
-    # A bias under batch norm has a direction of zero, in which only rounding would be compared.
-    compared = {f"weight{i}": conv.lin.weight for i, conv in enumerate(convs)}
-    compared |= {f"gamma{i}": norm.weight for i, norm in enumerate(norms)}
-    compared |= {f"beta{i}": norm.bias for i, norm in enumerate(norms)}
-    compared["bias"] = convs[-1].bias
-
-    def step():
-        optimizer.zero_grad()
-        output = forward()
-        (backward or torch.Tensor.backward)(_squared_error(output, targets))
-        optimizer.step()
-        return {"output": output.detach(), **{name: p.grad for name, p in compared.items()}}
-
-    return step
-
-
-def ours(x, labels, edge_index, weights, rule="svi", dropout=0.0):
-    """The `GCN` model as `svi-ext train` runs it."""
-    graph = svi_ext.Graph.from_edge_index(edge_index, len(x))
-    model = svi_ext.models.GCN(
-        x.shape[1],
-        len(weights[0]),
-        len(weights[-1]),
-        num_layers=len(weights),
-        norm="batch",
-        dropout=dropout,
-        output_activation="softmax",
-    )
-    svi_ext.set_rule(model, rule)
-    fixed = svi_ext.preaggregate(x, graph)
-    norms = [layer.norm for layer in model.layers[:-1]]
-    return _training_step(model.layers, norms, weights, labels, lambda: model(fixed, graph))
 
 
 def ours_by_hand(x, labels, edge_index, weights, preaggregate=True):
@@ -77,16 +25,7 @@ def ours_by_hand(x, labels, edge_index, weights, preaggregate=True):
             h = conv(h, graph)
         return h
 
-    return _training_step(convs, [conv.norm for conv in convs[:-1]], weights, labels, forward)
-
-
-def normalised_csr(edge_index, num_nodes, index_dtype=torch.int64, transpose=False):
-    """[target, source], normalised by PyG."""
-    edge_index, values = gcn_norm(edge_index, None, num_nodes)
-    indices = edge_index if transpose else edge_index.flip(0)
-    csr = torch.sparse_coo_tensor(indices, values, (num_nodes, num_nodes)).to_sparse_csr()
-    parts = csr.crow_indices().to(index_dtype), csr.col_indices().to(index_dtype), csr.values()
-    return torch.sparse_csr_tensor(*parts, csr.shape)
+    return training_step(convs, [conv.norm for conv in convs[:-1]], weights, labels, forward)
 
 
 def _pyg_layers(weights, **options):
@@ -97,7 +36,10 @@ def _pyg_layers(weights, **options):
 def pyg(x, labels, edge_index, weights, form):
     """Backprop as PyG's users run it. `form` is "edge_index", "csr" or "compiled"."""
     if form == "csr":
-        adjacency, options = normalised_csr(edge_index, len(x)), {"normalize": False}
+        adjacency, options = (
+            normalised_csr(edge_index, len(x), torch.int64)[0],
+            {"normalize": False},
+        )
     else:
         adjacency, options = edge_index, {"cached": True}
     convs, norms = _pyg_layers(weights, **options)
@@ -112,12 +54,12 @@ def pyg(x, labels, edge_index, weights, form):
         for conv in convs:  # fills the cache, whose data-dependent shapes would split the graph
             conv._cached_edge_index = gcn_norm(edge_index, None, len(x))
         forward = torch.compile(forward)
-    return _training_step(convs, norms, weights, labels, forward)
+    return training_step(convs, norms, weights, labels, forward)
 
 
 def algorithm1(x, labels, edge_index, weights):
     """SVI by the paper's surrogate losses through autograd, on PyG's CSR form."""
-    adjacency = normalised_csr(edge_index, len(x))
+    adjacency = normalised_csr(edge_index, len(x), torch.int64)[0]
     convs, norms = _pyg_layers(weights, normalize=False)
     stored = []
 
@@ -135,4 +77,43 @@ def algorithm1(x, labels, edge_index, weights):
             (z * cotangent).sum().backward(inputs=parameters, retain_graph=True)
         stored.clear()
 
-    return _training_step(convs, norms, weights, labels, forward, backward)
+    return training_step(convs, norms, weights, labels, forward, backward)
+
+
+def matmul_floor(x, labels, edge_index, weights):
+    """The step's dense products alone, by torch's BLAS, into existing buffers."""
+    weights = [weight.to(x.device) for weight in weights]
+    widths = [x.shape[1], *map(len, weights)]
+    values = [x.new_empty(len(x), width).normal_() for width in widths]
+    results = [torch.zeros_like(value) for value in values]
+    directions = [torch.zeros_like(weight) for weight in weights]
+
+    def step():
+        for i, (below, above) in enumerate(itertools.pairwise(values)):
+            torch.mm(below, weights[i].T, out=results[i + 1])
+            torch.mm(above.T, below, out=directions[i])
+            if i > 0:
+                torch.mm(above, weights[i], out=results[i])
+        return {}
+
+    return step
+
+
+def captured(build, **inputs):
+    """Another builder's step, replayed from a CUDA graph after three plain calls."""
+    step, stream, graph = build(**inputs), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def steps():
+        for _ in range(3):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                results = step()
+            torch.cuda.current_stream().wait_stream(stream)
+            yield results
+        with torch.cuda.graph(graph, stream=stream):
+            results = step()
+        while True:
+            graph.replay()
+            yield results
+
+    return steps().__next__

@@ -6,26 +6,67 @@ import pytest
 import steps
 from workloads import arxiv_or_stand_in, step_inputs
 
-GRAPH = arxiv_or_stand_in()
+from svi_ext._benchmark.run import tolerance
+from svi_ext._benchmark.steps import ours, stock
+from svi_ext._benchmark.stock import ENVIRONMENT
+
+on_arxiv = pytest.mark.parametrize("graph", [arxiv_or_stand_in()])
+backprop = partial(ours, rule="backprop")
+AGAINST_STOCK = {
+    "svi": ours,
+    "backprop": backprop,
+    "stock eager": (stock, ENVIRONMENT),
+    "stock compiled": (partial(stock, compiled=True), ENVIRONMENT),
+}
+STOCK_PAIRS = [("backprop", "stock eager"), ("backprop", "stock compiled")]
 
 
-def float32_tolerance(tensor):
-    # A few ReLU masks flip between any two float32 runs of this size, which moves the directions.
-    return 1e-4 if tensor == "output" else 1e-2
+@pytest.mark.parametrize("hidden", [128, 256, 512])
+@on_arxiv
+def test_step_against_stock(contest, graph, hidden):
+    entries = {**AGAINST_STOCK, "matmul floor": (steps.matmul_floor, ENVIRONMENT)}
+    contest(entries, step_inputs(graph, hidden), agree=STOCK_PAIRS, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("graph", [GRAPH])
+@on_arxiv
+def test_step_on_one_thread(contest, device, graph):
+    if device.type != "cpu":
+        pytest.skip("threads matter on a CPU")
+    inputs = step_inputs(graph, 256)
+    contest(AGAINST_STOCK, inputs, agree=STOCK_PAIRS, tolerance=tolerance, threads=1)
+
+
+@on_arxiv
 def test_step_against_pyg(contest, graph):
+    forms = {f"pyg {f}": partial(steps.pyg, form=f) for f in ("csr", "edge_index", "compiled")}
+    entries = {"svi": ours, "backprop": backprop, **forms, "algorithm 1": steps.algorithm1}
+    agree = [("svi", "algorithm 1"), *(("backprop", form) for form in forms)]
+    contest(entries, step_inputs(graph, 256), agree=agree, tolerance=tolerance)
+
+
+@on_arxiv
+def test_step_variants(contest, graph):
     entries = {
-        "svi": steps.ours,
-        "svi, no preaggregate": partial(steps.ours_by_hand, preaggregate=False),
-        "backprop": partial(steps.ours, rule="backprop"),
-        "pyg csr": partial(steps.pyg, form="csr"),
-        "algorithm 1": steps.algorithm1,
+        "svi": ours,
+        "backprop": backprop,
+        "dropout 0.5": partial(ours, dropout=0.5),
+        "by hand": steps.ours_by_hand,
+        "by hand, plain x": partial(steps.ours_by_hand, preaggregate=False),
     }
-    agree = [
-        ("svi", "algorithm 1"),
-        ("svi, no preaggregate", "algorithm 1"),
-        ("backprop", "pyg csr"),
-    ]
-    contest(entries, step_inputs(graph, 256), agree=agree, tolerance=float32_tolerance)
+    agree = [("by hand", "svi"), ("by hand, plain x", "svi")]
+    contest(entries, step_inputs(graph, 256), agree=agree, tolerance=tolerance)
+
+
+def test_step_on_a_tenfold_graph(contest):
+    entries = {"svi": ours, "svi, tenfold": (ours, None, step_inputs("generated-x10", 128))}
+    contest(entries, step_inputs("generated", 128), agree=[], tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("layers", "hidden"), [(2, 64), (4, 256)])
+@pytest.mark.parametrize("graph", ["cora", "pubmed"])
+def test_step_on_a_small_graph(contest, device, graph, layers, hidden):
+    forms = {f"pyg {form}": partial(steps.pyg, form=form) for form in ("csr", "edge_index")}
+    svi = partial(steps.captured, ours) if device.type == "cuda" else ours
+    entries = {"svi": svi, "backprop": backprop, **forms}
+    agree = [("backprop", form) for form in forms]
+    contest(entries, step_inputs(graph, hidden, layers), agree=agree, tolerance=tolerance)

@@ -1,13 +1,12 @@
 """The inputs that every contestant receives, as plain tensors."""
 
 import functools
-import itertools
 import os
 from pathlib import Path
 
 import pytest
-import torch
 
+from svi_ext._benchmark.steps import initial_weights
 from svi_ext.data import load_graph
 from svi_ext.data._generate import ARXIV_SIZE, generate_citation_graph
 
@@ -24,7 +23,7 @@ def arxiv_or_stand_in():
     return "arxiv" if folder_of("arxiv") else "generated"
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def graph_inputs(name):
     """Features, labels and symmetrised edges. arxiv's features are random stand-ins."""
     if name.startswith("generated"):
@@ -40,10 +39,5 @@ def graph_inputs(name):
 
 def step_inputs(name, hidden, layers=4):
     inputs = graph_inputs(name)
-    widths = [inputs["x"].shape[1], *[hidden] * (layers - 1), int(inputs["labels"].max()) + 1]
-    generator = torch.Generator().manual_seed(0)
-    weights = [
-        torch.nn.init.xavier_uniform_(torch.empty(out, into), generator=generator)
-        for into, out in itertools.pairwise(widths)
-    ]
-    return {**inputs, "weights": weights}
+    sizes = inputs["x"].shape[1], hidden, int(inputs["labels"].max()) + 1
+    return {**inputs, "weights": initial_weights(*sizes, layers)}

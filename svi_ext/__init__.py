@@ -6,18 +6,19 @@ layers below stays true.
 
 from svi_ext import data, functional, models, nn, optim
 from svi_ext._backends import backend_for, use_backend
+from svi_ext._benchmark.run import benchmark
 from svi_ext._graph import Graph
+from svi_ext._training import train
 from svi_ext._version import __version__
 from svi_ext.functional import aggregate, preaggregate
 from svi_ext.nn._rule import set_rule
-
-from svi_ext._training import train  # isort: skip
 
 __all__ = [
     "Graph",
     "__version__",
     "aggregate",
     "backend_for",
+    "benchmark",
     "data",
     "functional",
     "models",

@@ -17,6 +17,10 @@ from torch import Tensor
 if TYPE_CHECKING:
     from svi_ext._benchmark.worker import Step
 
+# The worker gets our import path, so that it finds the same svi_ext and the same builders.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[1:]; from svi_ext._benchmark.worker import main; main()"
+)
 _ROUND_SECONDS = 0.2  # a shorter step is repeated for this long, and timed as a whole
 _SETTLE_SECONDS = 0.03  # lets the last contestant's idle threads stop spinning
 
@@ -42,13 +46,13 @@ class Contestant:
         self.peak_bytes: int | None = None
         self.calls = 0  # in a round; found by warming up
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "svi_ext._benchmark.worker"],
+            [sys.executable, "-c", _BOOTSTRAP, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(environment or {})},
+            env={**os.environ, **(environment or {})},
         )
         try:
-            self.setup_seconds, self.first = self._ask(sys.path, (build, inputs, device, threads))
+            self.setup_seconds, self.first = self._ask(build, inputs, device, threads)
         except BaseException:
             self.close()
             raise
@@ -64,11 +68,10 @@ class Contestant:
         with suppress(BrokenPipeError):
             self._process.communicate()
 
-    def _ask(self, *requests: Any) -> Any:
+    def _ask(self, *request: Any) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None  # noqa: PT018
         try:
-            for request in requests:
-                pickle.dump(request, self._process.stdin)
+            pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
             failure, reply = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -101,11 +104,20 @@ class Contestant:
         }
 
 
-def differences(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
-    """max|got - want| / max|want| for each tensor of `want`; infinite where either has a NaN."""
-    found = {}
+def check_agreement(
+    who: str,
+    got: Mapping[str, Tensor],
+    want: Mapping[str, Tensor],
+    tolerance: Callable[[str], float],
+) -> float:
+    """The largest max|got - want| / max|want| over the tensors of `want`; raises past `tolerance`."""
+    largest = 0.0
     for name, wanted in want.items():
         error = float((got[name].double() - wanted.double()).abs().max())
         scale = float(wanted.abs().max())
-        found[name] = 0.0 if error == 0 else error / scale if error > 0 < scale else math.inf
-    return found
+        if not error <= tolerance(name) * scale:  # NaN included
+            raise RuntimeError(
+                f"{who} disagree in {name}, by {error:.1e} in {scale:.1e}, so they were not timed"
+            )
+        largest = max(largest, error / scale if error else 0.0)
+    return largest

@@ -47,9 +47,10 @@ class _Memory:
 
 
 def _serve(requests: Callable[[], Any]) -> Iterator[Any]:
-    sys.path[:] = requests()  # so that the builder unpickles here as it would in the parent
     build, inputs, device, threads = requests()
     torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
     inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
     # Torch imports its compiler with the first optimizer; that is no contestant's memory.
     torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)]).step()
@@ -65,7 +66,7 @@ def _serve(requests: Callable[[], Any]) -> Iterator[Any]:
     yield setup_seconds, {name: tensor.detach().cpu() for name, tensor in step().items()}
     memory.restart()
     while True:
-        calls = requests()
+        (calls,) = requests()
         start = now()
         for _ in range(calls):
             step()
@@ -88,7 +89,3 @@ def main() -> None:
         pass
     except Exception as error:
         send("".join(traceback.format_exception_only(error)).strip(), None)
-
-
-if __name__ == "__main__":
-    main()

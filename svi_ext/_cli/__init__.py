@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import svi_ext
-from svi_ext._cli import _info, _train
+from svi_ext._cli import _bench, _info, _train
 from svi_ext._cli._console import say
 
-_COMMANDS = {"train": _train, "info": _info}
+_COMMANDS = {"train": _train, "bench": _bench, "info": _info}
 
 # Raise this when a key of a report goes or changes its meaning. New keys need no new version.
 _FORMAT_VERSION = 1

@@ -1,0 +1,78 @@
+"""``svi-ext bench``: SVI against autograd on the user's own graph, sizes and device."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from svi_ext._benchmark.plot import plot_contest
+from svi_ext._benchmark.run import benchmark
+from svi_ext._cli import _data_options
+from svi_ext._cli._console import say
+
+HELP = "time a training step of SVI against autograd in stock PyTorch"
+
+_DEFAULTS = benchmark.__kwdefaults__ or {}
+_OPTIONS = {
+    "layers": (int, "N", "number of graph convolutions"),
+    "hidden": (int, "N", "width of the hidden layers"),
+    "dropout": (float, "P", "dropout after each hidden layer"),
+    "device": (str, "NAME", "cpu, or a CUDA device"),
+    "threads": (int, "N", "CPU threads of every contestant"),
+    "rounds": (int, "N", "how often each contestant is timed"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _data_options.add_arguments(parser)
+    group = parser.add_argument_group("workload")
+    for name, (kind, metavar, text) in _OPTIONS.items():
+        default = _DEFAULTS[name]
+        text = f"{text} (default: {'as in torch' if default is None else default})"
+        group.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=text)
+    group.add_argument(
+        "--norm", choices=["none", "batch"], default="batch", help="(default: batch)"
+    )
+    group.add_argument("--directed", action="store_true", help="keep the edges' direction")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart (.png, .svg, .pdf)")
+    parser.set_defaults(seed=0)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.plot is not None:  # before the minutes of timing
+        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot must end in .png, .svg or .pdf; got {args.plot}")
+        if not args.plot.parent.is_dir() or args.plot.is_dir():
+            raise ValueError(f"--plot must name a file in an existing folder; got {args.plot}")
+    data, summary = _data_options.load(args)
+    for line in _data_options.explain({**summary, "split": None}, seed=args.seed):
+        say(line)
+    say("Checking that the contestants agree, then timing them in turn. Keep the machine idle.")
+    report = benchmark(
+        data,
+        norm=None if args.norm == "none" else args.norm,
+        directed=args.directed,
+        **{name: getattr(args, name) for name in _OPTIONS},
+    )
+    if args.plot is not None:
+        plot_contest(report["contestants"], 2, _title(report), args.plot)
+    return {**report, "data": summary}
+
+
+def _title(report: dict[str, Any]) -> str:
+    workload, machine = report["workload"], report["machine"]
+    place = machine["gpu"] or f"{machine['processor']}, {workload['threads']} threads"
+    widths = "-".join(map(str, workload["widths"]))
+    return f"{widths} GCN on {workload['num_nodes']:,} nodes ({place}, {machine['backend']})"
+
+
+def render(report: dict[str, Any]) -> str:
+    lines = [_title(report), f"{'':9}{'step (ms)':>11}{'range':>22}{'peak MB':>10}{'speed-up':>10}"]
+    for name, row in report["contestants"].items():
+        spread = f"{1e3 * row['min_seconds']:,.2f} to {1e3 * row['max_seconds']:,.2f}"
+        peak = "n/a" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:,.0f}"
+        lines.append(
+            f"{name:9}{1e3 * row['seconds']:11,.2f}{spread:>22}{peak:>10}{row['speedup']:9.2f}x"
+        )
+    lines.append("backprop: our kernels with true gradients. autograd: tuned, eager stock PyTorch.")
+    lines.append(f"Largest difference from the reference: {report['largest_difference']:.1e}")
+    return "\n".join(lines)
