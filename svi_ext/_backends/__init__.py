@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,18 +14,26 @@ from torch import Tensor
 from svi_ext._backends.primitives import Backend
 from svi_ext._checks import check_choice, check_dense
 
+if TYPE_CHECKING:
+    from svi_ext._backends.triton import TritonBackend
+
 
 class _Entry(NamedTuple):
     class_name: str  # in the module that has the back end's name
     device_type: str | None  # None serves every device
+    interpretable: bool = False  # whether Triton's interpreter can run it on the CPU, on request
 
 
 # In order of preference.
 _ENTRIES = {
     "cpp": _Entry("CppBackend", "cpu"),
+    "cuda": _Entry("CudaBackend", "cuda"),
+    "triton": _Entry("TritonBackend", "cuda", interpretable=True),
     "reference": _Entry("ReferenceBackend", None),
 }
 NAMES = tuple(_ENTRIES)
+# Ends the internal name of a GPU back end that was chosen automatically, and so prefers cuBLAS.
+_WITH_CUBLAS = "+cublas"
 
 
 class _Request(threading.local):
@@ -39,6 +47,9 @@ _request = _Request()
 @functools.cache
 def _load(name: str) -> Backend | str:
     """The back end, or why it can't run."""
+    if name.endswith(_WITH_CUBLAS):
+        plain = _load(name.removesuffix(_WITH_CUBLAS))
+        return plain if isinstance(plain, str) else cast("TritonBackend", plain).with_cublas()
     try:
         module = importlib.import_module(f"{__name__}.{name}")
         backend: Backend = getattr(module, _ENTRIES[name].class_name)()
@@ -55,32 +66,66 @@ def get(name: str) -> Backend:
 
 
 @functools.cache
+def _obstacle(name: str, device: torch.device) -> str | None:
+    """Why a back end that is meant for this kind of device can't run on this one."""
+    backend = _load(name)
+    if isinstance(backend, str):
+        return backend
+    if _ENTRIES[name].device_type != "cuda":
+        return None
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "torch finds no CUDA GPU"
+    return cast("TritonBackend", backend).unsupported(device)
+
+
+def _self_check(name: str, device: torch.device) -> str | None:
+    from svi_ext._backends.self_check import failure
+
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"svi_ext checks its kernels at their first use on {device}, which can't be part of a "
+            "CUDA graph; run one step before capturing"
+        )
+    found = failure(get(name), device)
+    return found and f"it failed its self-check: {found}"
+
+
+@functools.cache
 def _automatic(device: torch.device) -> str:
-    candidates = [name for name in NAMES if _ENTRIES[name].device_type in (device.type, None)]
-    chosen = next(name for name in candidates if isinstance(_load(name), Backend))
-    if chosen != candidates[0]:
+    passed_over = []
+    for name, entry in _ENTRIES.items():
+        if entry.device_type not in (device.type, None):
+            continue
+        on_gpu = entry.device_type == "cuda"
+        reason = _obstacle(name, device) or (_self_check(name, device) if on_gpu else None)
+        if reason is None:
+            break
+        passed_over.append(f"the {name!r} back end is not available ({reason})")
+    if passed_over:
         warnings.warn(
-            f"svi_ext: the {candidates[0]!r} back end is not available "
-            f"({_load(candidates[0])}); {chosen!r} runs instead, which is slower",
+            f"svi_ext: {'; '.join(passed_over)}; {name!r} runs instead on {device}",
             RuntimeWarning,
             stacklevel=2,
         )
-    return chosen
+    return name + _WITH_CUBLAS if on_gpu else name
 
 
 def _select(requested: str | None, device: torch.device) -> str:
     if requested is None:
         return _automatic(device)
-    served = _ENTRIES[requested].device_type
-    if served not in (device.type, None):
+    entry = _ENTRIES[requested]
+    interpreted = entry.interpretable and device.type == "cpu"
+    if entry.device_type not in (device.type, None) and not interpreted:
         raise RuntimeError(
-            f"the {requested!r} back end runs on {served}; the tensor is on {device}"
+            f"the {requested!r} back end runs on {entry.device_type}; the tensor is on {device}"
         )
+    if reason := _obstacle(requested, device):
+        raise RuntimeError(f"the {requested!r} back end can't run on {device}: {reason}")
     return requested
 
 
-def backend_for(x: Tensor) -> str:
-    """The name of the back end that would run on `x`."""
+def variant_for(x: Tensor) -> str:
+    """The name to give the operators: the back end's, and where its plain products run."""
     check_dense("x", x)
     if torch.compiler.is_compiling():
         from svi_ext._backends.traced import select
@@ -88,6 +133,11 @@ def backend_for(x: Tensor) -> str:
         name: str = select(_request.name, x.device)
         return name
     return _select(_request.name, x.device)
+
+
+def backend_for(x: Tensor) -> str:
+    """The name of the back end that would run on `x`."""
+    return variant_for(x).removesuffix(_WITH_CUBLAS)
 
 
 @contextmanager
@@ -107,11 +157,13 @@ def use_backend(name: str) -> Iterator[None]:
 
 def status() -> dict[str, dict[str, Any]]:
     """For each back end, whether it is available, and what it runs on or why it can't run."""
-    loaded = {name: _load(name) for name in NAMES}
-    return {
-        name: {"available": isinstance(backend, Backend), "detail": str(backend)}
-        for name, backend in loaded.items()
-    }
+    report = {}
+    for name, entry in _ENTRIES.items():
+        reason = _obstacle(name, torch.device(entry.device_type or "cpu"))
+        if entry.interpretable and _obstacle(name, torch.device("cpu")) is None:
+            reason = None
+        report[name] = {"available": reason is None, "detail": reason or str(_load(name))}
+    return report
 
 
 def instruction_set() -> str | None:

@@ -1,0 +1,98 @@
+"""A matrix of any strides as one kernel argument, and access to its tiles."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Matrix(NamedTuple):
+    """Triton compiles any of these integers in as a constant if it is 1: they have no `.to`."""
+
+    data: Any
+    rows: Any
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+    # A constant that divides `columns` and `row_stride`. Triton itself notices only multiples of
+    # 16, and would read a row of 40 one element at a time.
+    unit: Any
+
+
+def matrix(tensor: Tensor) -> Matrix:
+    (rows, columns), (row_stride, column_stride) = tensor.shape, tensor.stride()
+    unit = math.gcd(columns, row_stride, 16 // tensor.element_size())
+    return Matrix(tensor, rows, columns, row_stride, column_stride, tl.constexpr(unit))
+
+
+def optional_matrix(tensor: Tensor | None) -> Matrix | None:
+    return None if tensor is None else matrix(tensor)
+
+
+def packed(tensor: Tensor | None) -> Tensor | None:
+    """For the small operands that kernels take as bare pointers."""
+    return None if tensor is None else tensor.contiguous()
+
+
+def new_sums(like: Tensor, *shape: int) -> Tensor:
+    """An empty tensor of the dtype that `widen` gives."""
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+@triton.jit
+def widen(tile: tl.tensor) -> tl.tensor:
+    if tile.dtype != tl.float64:
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def zero_sums(like: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    dtype: tl.constexpr = tl.float64 if like.data.dtype.element_ty == tl.float64 else tl.float32
+    return tl.full((ROWS, COLUMNS), 0, dtype)
+
+
+@triton.jit
+def locate(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """This program's 64-bit place down the rows, and its columns. Columns vary fastest."""
+    program, across = tl.program_id(0), (width + COLUMNS - 1) // COLUMNS
+    return (program // across).to(tl.int64), program % across * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def inside(m: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return (rows < m.rows)[:, None] & (columns < m.columns // m.unit * m.unit)[None, :]
+
+
+@triton.jit
+def _addresses(m: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    down = rows.to(tl.int64) * (m.row_stride // m.unit * m.unit)
+    return m.data + down[:, None] + (columns.to(tl.int64) * m.column_stride)[None, :]
+
+
+@triton.jit
+def load(m: Matrix, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """[rows, columns], with zeros beyond the matrix."""
+    return tl.load(_addresses(m, rows, columns), inside(m, rows, columns), other=0.0)
+
+
+@triton.jit
+def store(m: Matrix, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor) -> None:
+    """Rounds `tile` to the matrix's dtype, and writes the part that lies inside."""
+    tl.store(_addresses(m, rows, columns), tile, inside(m, rows, columns))
+
+
+@triton.jit
+def load_vector(vectors: tl.tensor, which: tl.tensor, at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`vectors[which, at]` of a contiguous [..., size], with zeros beyond its end."""
+    return tl.load(vectors + tl.cast(which, tl.int64) * size + at, at < size, other=0)
+
+
+@triton.jit
+def store_vector(
+    vectors: tl.tensor, which: tl.tensor, at: tl.tensor, size: tl.tensor, vector: tl.tensor
+) -> None:
+    tl.store(vectors + tl.cast(which, tl.int64) * size + at, vector, at < size)

@@ -1,0 +1,89 @@
+"""How work is cut into tiles.
+
+Shapes and dtypes alone decide, so the order of every sum is fixed. The sizes are chosen to compile
+without spills and to fit the shared memory of every supported card. None has been timed.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+_THREADS = 128  # Triton's default of four warps
+_VECTOR_BYTES = 16
+# Programs to aim for when rows are split: a few for each multiprocessor of a large card.
+_PASS_PROGRAMS = 1024
+_PRODUCT_PROGRAMS = 512
+_FEWEST_STEPS = 4  # a shorter chunk would cost more in partial sums than it saves
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+    def cover(self, rows: int, columns: int) -> int:
+        """How many tiles a matrix of this shape takes."""
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+
+class ProductTile(NamedTuple):
+    out: Tile
+    depth: int
+    stages: int
+
+
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def _power_of_two(size: int, low: int, high: int) -> int:
+    """The least that covers `size`, kept within the bounds."""
+    return min(max(1 << (size - 1).bit_length(), low), high)
+
+
+def _is_ragged(width: int) -> bool:
+    """Rows then load in smaller pieces, and each piece takes registers for its own address."""
+    return width % 8 != 0
+
+
+def for_pass(width: int) -> Tile:
+    """Eight elements a thread, which leaves registers for four running sums of each."""
+    columns = _power_of_two(width, 16, 64)
+    return Tile(8 * _THREADS // columns, columns)
+
+
+def for_gather(width: int, dtype: torch.dtype) -> Tile:
+    """One vector of up to 16 bytes a thread, and 4 to 16 lanes a row."""
+    vector = min(_VECTOR_BYTES // dtype.itemsize, 4 if _is_ragged(width) else 8)
+    lanes = _power_of_two(ceil_div(width, vector), 4, 16)
+    return Tile(_THREADS // lanes, lanes * vector)
+
+
+GATHERS_IN_FLIGHT = 4
+# Given no limit, ptxas aims for 32 registers and waits for each gather before it starts the next.
+GATHER_REGISTERS = 96
+PRODUCT_WARPS = 8
+FOR_ENTRY_DOTS = Tile(32, 32)
+FOR_PARTIALS = Tile(64, 32)
+
+
+def for_product(first: int, second: int, dtype: torch.dtype, tf32: bool) -> ProductTile:
+    """For a layer between these widths. The second runs across the result."""
+    if dtype == torch.float64:  # with 64 rows, Triton 3.6 picks an instruction that Blackwell lacks
+        return ProductTile(Tile(32, 64), depth=16, stages=2)
+    if dtype == torch.float32 and not tf32:  # no tensor cores
+        return ProductTile(Tile(64, 64), depth=16, stages=2)
+    # Hopper's `wgmma` needs at least 64 rows.
+    small = _is_ragged(first) or _is_ragged(second)
+    out = Tile(64, 64) if small else Tile(128, _power_of_two(second, 64, 128))
+    return ProductTile(out, depth=64 // dtype.itemsize, stages=3)
+
+
+def pass_chunk_rows(rows: int, width: int, tile: Tile) -> int:
+    """How many rows one program sums, in whole tiles."""
+    return tile.rows * max(ceil_div(tile.cover(rows, width), _PASS_PROGRAMS), _FEWEST_STEPS)
+
+
+def product_chunk_steps(rows: int, out_tiles: int, depth: int) -> int:
+    """How many tiles of `depth` rows one program sums. Each value is compiled, so they are few."""
+    chunks = max(_PRODUCT_PROGRAMS // max(out_tiles, 1), 1)
+    return _power_of_two(ceil_div(rows, chunks * depth), _FEWEST_STEPS, 1 << 30)

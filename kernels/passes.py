@@ -1,0 +1,108 @@
+"""The passes that apply a tail, or pull a gradient back through it."""
+
+import triton
+import triton.language as tl
+from svi_ext.kernels import _tiles
+from svi_ext.kernels._matrix import (
+    Matrix,
+    inside,
+    locate,
+    matrix,
+    new_sums,
+    optional_matrix,
+    store,
+    store_vector,
+    zero_sums,
+)
+from svi_ext.kernels._partials import add_chunks
+from svi_ext.kernels.launch import launch
+from svi_ext.kernels.tails import Tail, forward, pull_back, through_norm
+from torch import Tensor
+
+
+@triton.jit
+def _activate_kernel(
+    u: Matrix, tail: Tail, out: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    block, columns = locate(u.columns, COLUMNS)
+    rows = block * ROWS + tl.arange(0, ROWS)
+    store(out, rows, columns, forward(u, tail, rows, columns))
+
+
+def activate(u: Tensor, tail: Tail) -> Tensor:
+    out, tile = u.new_empty(u.shape), _tiles.for_pass(u.shape[1])
+    launch(_activate_kernel, tile.cover(*u.shape), out, matrix(u), tail, matrix(out), *tile)
+    return out
+
+
+@triton.jit
+def _cotangents_kernel(
+    grad: Matrix,
+    u: Matrix,
+    tail: Tail,
+    skipped: Matrix,
+    true: Matrix,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    block, columns = locate(grad.columns, COLUMNS)
+    rows = block * ROWS + tl.arange(0, ROWS)
+    g, m, standard = pull_back(grad, u, tail, rows, columns)
+    if skipped is not None:
+        store(skipped, rows, columns, through_norm(g, standard, tail, columns, grad.columns, False))
+    if true is not None:
+        store(true, rows, columns, through_norm(m, standard, tail, columns, grad.columns, True))
+
+
+def cotangents(grad: Tensor, u: Tensor | None, tail: Tail, skipped: bool, true: bool) -> Tensor:
+    """`B(G)` if `skipped` and `B(M)` if `true`, side by side."""
+    rows, width = grad.shape
+    out, tile = grad.new_empty(rows, (skipped + true) * width), _tiles.for_pass(width)
+    first = matrix(out[:, :width]) if skipped else None
+    last = matrix(out[:, -width:]) if true else None
+    operands = matrix(grad), optional_matrix(u), tail, first, last
+    launch(_cotangents_kernel, tile.cover(rows, width), out, *operands, *tile)
+    return out
+
+
+@triton.jit
+def _cotangent_sums_kernel(
+    grad: Matrix,
+    u: Matrix,
+    tail: Tail,
+    partials: tl.tensor,  # [chunks, 4, F]
+    chunk_rows: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    chunk, columns = locate(grad.columns, COLUMNS)
+    zeros = zero_sums(grad, ROWS, COLUMNS)
+    g_plain, g_weighted, m_plain, m_weighted = zeros, zeros, zeros, zeros
+    start = chunk * chunk_rows
+    stop = tl.minimum(start + chunk_rows, grad.rows)
+    while start < stop:
+        rows = start + tl.arange(0, ROWS)
+        g, m, standard = pull_back(grad, u, tail, rows, columns)
+        valid = inside(grad, rows, columns)
+        g_plain += tl.where(valid, g, 0)
+        m_plain += tl.where(valid, m, 0)
+        if tail.norm is not None:
+            g_weighted += tl.where(valid, g * standard, 0)
+            m_weighted += tl.where(valid, m * standard, 0)
+        start += ROWS
+    store_vector(partials, 4 * chunk, columns, grad.columns, tl.sum(g_plain, 0))
+    store_vector(partials, 4 * chunk + 1, columns, grad.columns, tl.sum(g_weighted, 0))
+    store_vector(partials, 4 * chunk + 2, columns, grad.columns, tl.sum(m_plain, 0))
+    store_vector(partials, 4 * chunk + 3, columns, grad.columns, tl.sum(m_weighted, 0))
+
+
+def cotangent_sums(grad: Tensor, u: Tensor | None, tail: Tail) -> Tensor:
+    """[4, F]: the column sums of `G`, `G Uh`, `M` and `M Uh`."""
+    rows, width = grad.shape
+    tile = _tiles.for_pass(width)
+    chunk_rows = _tiles.pass_chunk_rows(rows, width, tile)
+    chunks = max(_tiles.ceil_div(rows, chunk_rows), 1)  # with no rows, one chunk writes zeros
+    partials = new_sums(grad, chunks * 4, width)
+    operands = matrix(grad), optional_matrix(u), tail, partials, chunk_rows
+    launch(_cotangent_sums_kernel, chunks * tile.cover(1, width), partials, *operands, *tile)
+    return add_chunks(partials, chunks)

@@ -1,0 +1,61 @@
+"""A short comparison with `reference`, which a GPU back end must pass to be chosen automatically.
+
+Kernels are compiled on the user's machine, by a Triton and a driver that no test has seen.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from svi_ext._backends.plan import PIECE_ENTRIES, plan_segments
+from svi_ext._backends.primitives import Backend, Csr, Tail
+from svi_ext._backends.reference import ReferenceBackend
+
+_ROWS, _WIDTH = 150, 40  # several tiles and chunks, the last of each ragged
+_TOLERANCE = 1e-4
+
+
+def _results(backend: Backend, device: torch.device) -> dict[str, Tensor]:
+    """Leaves out the products, which run on cuBLAS and whose rounding follows the TF32 setting."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+
+    counts = torch.arange(_ROWS + 1) % 7
+    counts[3] = 2 * PIECE_ENTRIES + 1  # a hub
+    offsets = counts.cumsum(0).to(device)
+    entries = int(counts.sum())
+    columns = torch.randint(_ROWS, (entries,), generator=generator, dtype=torch.int32).to(device)
+    matrix = Csr(offsets, columns, draw(entries), *plan_segments(offsets), order=columns[:0])
+    u, grad, means = draw(_ROWS, _WIDTH), draw(_ROWS, _WIDTH), draw(4, _WIDTH)
+    tail = Tail("tanh", draw(4, _WIDTH), 0.25, torch.tensor([2**32 - 1, 5], device=device))
+    return {
+        "aggregate": backend.aggregate(u, 1, draw(_WIDTH), "relu", matrix),
+        "entry_dots": backend.entry_dots(grad, u, 1, matrix),
+        "moments": backend.moments(u),
+        "activate": backend.activate(u, tail),
+        "cotangent_sums": backend.cotangent_sums(grad, u, tail),
+        "cotangents": backend.cotangents(grad, u, means, True, True, tail),
+    }
+
+
+def _compare(backend: Backend, device: torch.device) -> str | None:
+    got = _results(backend, device)
+    for name, want in _results(ReferenceBackend(), torch.device("cpu")).items():
+        error = float((got[name].cpu() - want).abs().max() / want.abs().max())
+        if not error <= _TOLERANCE:  # a NaN fails too
+            return f"{name} differs from 'reference' by {error:.1e}"
+    return None
+
+
+def failure(backend: Backend, device: torch.device) -> str | None:
+    """What went wrong, if anything. This waits for the device."""
+    # Autocast, inference mode, the default device and a compiler's fake tensors all belong to the
+    # calling thread, so a new thread is free of them.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(_compare, backend, device).result()
+        except Exception as error:  # a compiler or a driver can fail in any way
+            return f"{type(error).__name__}: {error}"
