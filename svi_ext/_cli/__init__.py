@@ -11,13 +11,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import svi_ext
-from svi_ext._cli import _bench, _info, _train
+from svi_ext._cli import _bench, _compare, _info, _train
 from svi_ext._cli._console import say
+from svi_ext._runs._folder import REPORT_VERSION
 
-_COMMANDS = {"train": _train, "bench": _bench, "info": _info}
-
-# Raise this when a key of a report goes or changes its meaning. New keys need no new version.
-_FORMAT_VERSION = 1
+_COMMANDS = {"train": _train, "compare": _compare, "bench": _bench, "info": _info}
 
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
@@ -37,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            report = {"format_version": _FORMAT_VERSION, **command.run(args)}
+            report = {"format_version": REPORT_VERSION, **command.run(args)}
         print(json.dumps(report) if args.json else command.render(report), flush=True)
     except KeyboardInterrupt:
         say("svi-ext: interrupted")

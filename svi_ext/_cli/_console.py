@@ -11,17 +11,16 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def epoch_progress(epochs: int) -> Iterator[Callable[[dict[str, float]], None]]:
-    """Show a progress bar, and yield the function that advances it by one epoch."""
+def progress(total: int, unit: str, *, done: int = 0) -> Iterator[Callable[[str], None]]:
+    """Show a progress bar, and yield the function that advances it by one, with a remark."""
     from tqdm import tqdm
 
     # A log file keeps every redraw, so it gets few.
     interval = 0.1 if sys.stderr.isatty() else 5.0
-    with tqdm(total=epochs, unit="epoch", file=sys.stderr, mininterval=interval) as bar:
+    with tqdm(total=total, initial=done, unit=unit, file=sys.stderr, mininterval=interval) as bar:
 
-        def advance(record: dict[str, float]) -> None:
-            figures = f"loss {record['loss']:.4f}, val {record['val_accuracy']:.1%}"
-            bar.set_postfix_str(figures, refresh=False)
+        def advance(remark: str) -> None:
+            bar.set_postfix_str(remark, refresh=False)
             bar.update()
 
         yield advance

@@ -1,5 +1,6 @@
 """One training loop, the tasks that it runs, and ``train`` on top of both."""
 
-from svi_ext._training._train import TrainResult, train
+from svi_ext._training._run import TrainResult
+from svi_ext._training._train import train
 
 __all__ = ["TrainResult", "train"]

@@ -11,7 +11,7 @@ from support.compare import assert_all_equal
 import svi_ext
 from svi_ext._cli import main
 from svi_ext._training._capture import WARM_UP_STEPS, CapturedStep
-from svi_ext._training._loop import _step
+from svi_ext._training._loop import take_step
 from svi_ext._training._node_classification import NodeClassification
 from svi_ext._training._settings import Settings
 from svi_ext.data._generate import generate_citation_graph
@@ -57,7 +57,7 @@ def test_a_step_never_waits_for_the_device(data, name, recipe, captured):
     with svi_ext.use_backend(name):
         task = NodeClassification(data, Settings(device="cuda", **recipe))
         optimizer = torch.optim.SGD(task.model.parameters(), 0.03, 0.9, nesterov=True)
-        step, (batch,) = partial(_step, task, optimizer), task.batches()
+        step, (batch,) = partial(take_step, task, optimizer), task.batches()
         if captured:
             step = CapturedStep(step, batch.device)
         first, *_ = [step(batch) for _ in range(WARM_UP_STEPS + 1)]

@@ -132,5 +132,5 @@ def test_bad_data_is_named(data):
         svi_ext.train(replace(data, x=None))
     with pytest.raises(ValueError, match="x: row 1 holds NaN"):
         svi_ext.train(replace(data, x=data.x * torch.nan))
-    with pytest.raises(TypeError, match="load_graph, got str"):
+    with pytest.raises(TypeError, match="got str"):
         svi_ext.train("Cora")

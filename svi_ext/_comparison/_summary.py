@@ -1,0 +1,95 @@
+"""From runs to figures. Only validation data chooses an epoch, a rate or the target."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+from typing import Any
+
+from svi_ext._comparison._plan import BASELINE, Plan
+from svi_ext._comparison._statistics import margin, spread
+from svi_ext._comparison._trials import Trial
+
+Row = dict[str, Any]
+
+
+class Summary:
+    def __init__(self, plan: Plan, trials: Sequence[Trial]) -> None:
+        self._plan, self._trials = plan, trials
+        self.grid = [self._cell(method, lr) for method in plan.methods for lr in plan.rates]
+        rates = {"shared": dict.fromkeys(plan.methods, plan.recipe.lr)}
+        if len(plan.rates) > 1:
+            rates["best"] = {method: self._best_rate(method) for method in plan.methods}
+        self.target = plan.target
+        if self.target is None:
+            self.target = self._level_reached_by_all(rates.get("best", rates["shared"]))
+        self.rows = [
+            {"rate": kind, **self._row(method, lr, baseline_lr=chosen[BASELINE])}
+            for kind, chosen in rates.items()
+            for method, lr in chosen.items()
+        ]
+
+    def _runs(self, method: str, lr: float) -> list[Trial]:
+        return [run for run in self._trials if (run["method"], run["lr"]) == (method, lr)]
+
+    def _peaks(self, method: str, lr: float) -> list[dict[str, float]]:
+        """Each seed's best validation epoch. None if one diverged: the rest would flatter it."""
+        plan, runs = self._plan, self._runs(method, lr)
+        if any(run["diverged"] for run in runs):
+            return []
+        return [max(run["history"], key=lambda epoch: plan.merit(epoch[plan.val])) for run in runs]
+
+    def _cell(self, method: str, lr: float) -> Row:
+        diverged = sum(run["diverged"] for run in self._runs(method, lr))
+        cell: Row = {"method": method, "lr": lr, "diverged": diverged}
+        for name, key in (("val", self._plan.val), ("test", self._plan.test)):
+            values = [peak[key] for peak in self._peaks(method, lr)]
+            cell |= {name: fmean(values) if values else None, f"{name}_std": spread(values)}
+        return cell
+
+    def _best_rate(self, method: str) -> float:
+        """A tie goes to the rate nearest the shared one, and so does a grid that all diverged."""
+        plan = self._plan
+
+        def rank(cell: Row) -> tuple[float, float]:
+            # Rounded, since equal means of different accuracies can differ in the last bit.
+            merit = -math.inf if cell["diverged"] else float(f"{plan.merit(cell['val']):.12g}")
+            return merit, -abs(math.log(cell["lr"] / plan.recipe.lr))
+
+        return float(max((cell for cell in self.grid if cell["method"] == method), key=rank)["lr"])
+
+    def _level_reached_by_all(self, rates: dict[str, float]) -> float | None:
+        peaks = [peak for method, lr in rates.items() for peak in self._peaks(method, lr)]
+        return min((peak[self._plan.val] for peak in peaks), key=self._plan.merit, default=None)
+
+    def _row(self, method: str, lr: float, *, baseline_lr: float) -> Row:
+        peaks = self._peaks(method, lr)
+        baseline = [] if method == BASELINE else self._peaks(BASELINE, baseline_lr)
+        row = self._cell(method, lr) | self._difference(peaks, baseline)
+        row["best_epoch"] = median(peak["epoch"] for peak in peaks) if peaks else None
+        arrivals = [self._arrival(run) for run in self._runs(method, lr)]
+        row["reached_target"] = sum(arrival is not None for arrival in arrivals)
+        for name, key in (("epochs_to_target", "epoch"), ("seconds_to_target", "seconds")):
+            # A seed that never arrives counts as the slowest, rather than being left out.
+            middle = median(math.inf if arrival is None else arrival[key] for arrival in arrivals)
+            row[name] = middle if math.isfinite(middle) else None
+        return row
+
+    def _arrival(self, run: Trial) -> dict[str, float] | None:
+        if self.target is None:
+            return None
+        plan, goal = self._plan, self._plan.merit(self.target)
+        return next((e for e in run["history"] if plan.merit(e[plan.val]) >= goal), None)
+
+    def _difference(self, peaks: list[dict[str, float]], baseline: list[dict[str, float]]) -> Row:
+        if not (peaks and baseline):
+            return dict.fromkeys(("difference", "margin", "verdict"))
+        key = self._plan.test
+        pairs = [ours[key] - theirs[key] for ours, theirs in zip(peaks, baseline, strict=True)]
+        difference, noise = fmean(pairs), margin(pairs)
+        if noise is None:
+            verdict = None
+        elif abs(difference) <= noise:
+            verdict = "within noise"
+        else:
+            verdict = "better" if self._plan.merit(difference) > 0 else "worse"
+        return {"difference": difference, "margin": noise, "verdict": verdict}

@@ -1,0 +1,111 @@
+"""Make a plan's runs, and check that they start alike."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, product
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from svi_ext._comparison._plan import Plan
+from svi_ext._training._loop import Task, device_of, evaluate, run_recipe, take_step
+from svi_ext._training._recipe import Recipe
+from svi_ext._training._seeding import seeded
+from svi_ext.nn._rule import RULES, set_rule
+
+MakeTask = Callable[[int], Task[Any]]
+
+_RESERVED = {"epoch", "loss", "seconds"}
+
+
+class Trial(TypedDict):
+    method: str
+    lr: float
+    seed: int
+    diverged: bool
+    history: list[dict[str, float]]  # the loop's records, with the `seconds` since the start
+
+
+def run_trials(make_task: MakeTask, plan: Plan) -> Iterator[Trial]:
+    device = _rehearse(make_task, plan)
+    first_losses: dict[int, float] = {}
+    for method, recipe in plan.runs():
+        task, optimizer = _prepare(make_task, recipe, device)
+        watched, elapsed = _Watched(task), 0.0
+        trial = Trial(method=method, lr=recipe.lr, seed=recipe.seed, diverged=False, history=[])
+        try:
+            for record, seconds in run_recipe(watched, optimizer, recipe):
+                elapsed += seconds
+                trial["history"].append(record | {"seconds": elapsed})
+        except FloatingPointError:
+            trial["diverged"] = True
+        # The rules share their forward pass, so the first loss shows weights and batches alike.
+        first = float(watched.first_losses[0])
+        if not math.isfinite(first):
+            raise ValueError(
+                f"the loss is {first} before any training; check the data and the loss"
+            )
+        if not math.isclose(first, first_losses.setdefault(recipe.seed, first), rel_tol=1e-5):
+            raise ValueError(
+                f"two runs of seed {recipe.seed} began with different losses ({first:.6g} and "
+                f"{first_losses[recipe.seed]:.6g}), so their weights or batches differ; build the "
+                "model, and any generator of your own, anew in each call of the task function"
+            )
+        yield trial
+
+
+class _Watched:
+    """A task that keeps its first loss."""
+
+    def __init__(self, task: Task[Any]) -> None:
+        self._task, self.model = task, task.model
+        self.first_losses: list[Tensor] = []
+
+    def batches(self) -> Iterable[Any]:
+        return self._task.batches()
+
+    def loss(self, batch: object) -> Tensor:
+        loss = self._task.loss(batch)
+        if not self.first_losses:
+            self.first_losses.append(loss.detach().clone())
+        return loss
+
+    def metrics(self) -> dict[str, float]:
+        return self._task.metrics()
+
+
+def _prepare(
+    make_task: MakeTask, recipe: Recipe, device: torch.device
+) -> tuple[Task[Any], torch.optim.Optimizer]:
+    with seeded(recipe.seed, epoch=0, device=device):
+        task = make_task(recipe.seed)
+        has_methods = all(callable(getattr(task, n, None)) for n in ("batches", "loss", "metrics"))
+        if not (has_methods and isinstance(getattr(task, "model", None), nn.Module)):
+            raise TypeError(
+                "the task function must return an object with a torch module as .model, and with "
+                f".batches(), .loss(batch) and .metrics(); got {type(task).__name__}"
+            )
+        # The rule comes first, since a user's optimizer may depend on it.
+        return task, recipe.optimizer_for(set_rule(task.model, recipe.rule))
+
+
+def _rehearse(make_task: MakeTask, plan: Plan) -> torch.device:
+    """One step under each rule on a spare task. Returns the device that the task is on.
+
+    It finds mistakes early, and keeps compilation and other first-use costs out of the seconds.
+    """
+    task, optimizer = _prepare(make_task, plan.recipe, torch.device("cpu"))
+    device = device_of(task.model)
+    with seeded(plan.recipe.seed, epoch=1, device=device):
+        names = evaluate(task).keys()
+        if not names >= {plan.val, plan.test} or names & _RESERVED:
+            raise ValueError(
+                f"metric={plan.metric!r} needs metrics() to give {plan.val} and {plan.test}, and "
+                f"none of {', '.join(sorted(_RESERVED))}; it gave {', '.join(names) or 'nothing'}"
+            )
+        task.model.train()
+        for batch, rule in product(islice(task.batches(), 1), RULES):
+            set_rule(task.model, rule)
+            take_step(task, optimizer, batch)
+    return device

@@ -1,0 +1,94 @@
+"""A folder of results, in which a file is either whole or absent."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+# Raise this when a key of a report goes or changes its meaning. New keys need no new version.
+REPORT_VERSION = 1
+
+
+class OutputFolder:
+    """The files called `names` in `path`. Other files there are never touched."""
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        self.path, self._names = path, names
+
+    def refuse_earlier_results(self, advice: str) -> None:
+        if present := self.present():
+            raise FileExistsError(f"{self.path} already holds {present[0]}; {advice}")
+
+    def present(self) -> list[str]:
+        return [name for name in self._names if os.path.lexists(self.path / name)]
+
+    def clear(self, *, keep: str | None = None) -> None:
+        """Removes an earlier run's files, and what its killed writes left."""
+        for name in self._names:
+            for partial in self.path.glob(f".{name}.*.partial"):
+                partial.unlink()
+            if name != keep:
+                (self.path / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        """A file that takes the place of `name` once it is whole and on the disk."""
+        partial = self.path / f".{name}.{os.getpid()}.partial"
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        except OSError as error:
+            raise OSError(f"can't write {self.path / name}: {error.strerror or error}") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_json(self, name: str, report: Mapping[str, Any]) -> None:
+        with self.writing(name) as file:
+            file.write(json.dumps({"format_version": REPORT_VERSION, **report}).encode() + b"\n")
+
+
+@contextmanager
+def claim_folder(out: str | os.PathLike[str], names: Sequence[str]) -> Iterator[OutputFolder]:
+    """Creates `out`, checks that `names` can be written there, and keeps other runs out of it."""
+    if out == "":  # As from an unset shell variable; Path would read it as ".".
+        raise ValueError("out is empty; give a folder, or leave it out to save nothing")
+    path = Path(out).expanduser()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise OSError(f"can't write results to {path}: {cause}") from None
+    for name in names:
+        if (path / name).is_dir():
+            raise IsADirectoryError(f"can't write {path / name}: it is a folder")
+    with _locked(path):
+        yield OutputFolder(path, names)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock with the process, so a killed run leaves none behind."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(f"another run is writing to {folder}; choose another folder") from None
+        except OSError:
+            pass  # Some network file systems can't lock a folder.
+        yield
+    finally:
+        os.close(descriptor)

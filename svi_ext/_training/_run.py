@@ -1,0 +1,152 @@
+"""One run on a graph: it follows the best epoch, and saves and resumes."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from torch import nn
+
+from svi_ext._backends import backend_for
+from svi_ext._runs._checkpoint import Checkpoint, fingerprint
+from svi_ext._runs._predictions import write_predictions
+from svi_ext._training._loop import run_recipe
+from svi_ext._training._node_classification import NodeClassification
+from svi_ext._training._run_folder import CHECKPOINT, METRICS, RunFolder
+from svi_ext._training._settings import Settings
+from svi_ext.data._graph_data import GraphData
+
+# A write waits for the disk, which can take longer than a small graph's epoch.
+SECONDS_BETWEEN_SAVES = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """What ``train`` returns.
+
+    Attributes:
+        model: The GCN with the weights of ``best_epoch``, in evaluation mode. Its first weight
+            includes ``feature_scale``, so it takes the features as they are in the data.
+        backend: The back end that ran.
+        loss: The last epoch's training loss.
+        best_epoch: The first epoch, counted from 1, with the highest validation accuracy.
+        val_accuracy, test_accuracy: From 0 to 1, at ``best_epoch``.
+        feature_scale: The one factor by which training multiplied all features.
+        seconds: Wall time of the epochs, evaluation included.
+        history: For each epoch, ``epoch``, ``loss``, ``val_accuracy`` and ``test_accuracy``.
+    """
+
+    model: nn.Module = field(repr=False)
+    backend: str
+    loss: float
+    best_epoch: int
+    val_accuracy: float
+    test_accuracy: float
+    feature_scale: float
+    seconds: float
+    history: list[dict[str, float]] = field(repr=False)
+
+
+class Run:
+    """Build it and call `finish` inside `settings.backend_scope()`. `about` joins the report."""
+
+    def __init__(
+        self, data: GraphData, settings: Settings, folder: RunFolder | None, /, **about: object
+    ) -> None:
+        self._data, self._settings, self._folder, self._about = data, settings, folder, about
+        self.epochs_saved = 0
+        self.task = NodeClassification(data, settings)
+        self._optimizer = settings.optimizer_for(self.task.model)
+        # Holds copies, and is replaced in one assignment, so that it is whole wherever Ctrl-C or
+        # a divergence stops the model.
+        self._state = Checkpoint(
+            settings=asdict(settings),
+            data_sha256="" if folder is None else fingerprint(data),
+            class_names=None if data.class_names is None else list(data.class_names),
+            model=self.task.weights_for_raw_features(),
+            weights=copy.deepcopy(self.task.model.state_dict()),
+            optimizer={},
+            history=[],
+            seconds=0.0,
+        )
+        if folder is not None:
+            if folder.earlier is not None:
+                self._restore(folder, folder.earlier)
+            folder.files.clear(keep=CHECKPOINT)
+            self._save()
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self._state["history"])
+
+    def finish(self, on_epoch: Callable[[dict[str, float]], object] | None) -> TrainResult:
+        try:
+            self._train(on_epoch)
+        finally:
+            self._save()
+        model, history = self.task.model, self._state["history"]
+        best = max(history, key=itemgetter("val_accuracy"))
+        model.load_state_dict(self._state["model"])
+        model.eval().zero_grad()
+        result = TrainResult(
+            model=model,
+            backend=backend_for(next(model.parameters())),
+            loss=history[-1]["loss"],
+            best_epoch=int(best["epoch"]),
+            val_accuracy=best["val_accuracy"],
+            test_accuracy=best["test_accuracy"],
+            feature_scale=self.task.feature_scale,
+            seconds=self._state["seconds"],
+            history=history,
+        )
+        if self._folder is not None:
+            probabilities = self.task.probabilities_from_raw_features()
+            write_predictions(self._folder.files, self._data, probabilities, self.task.splits)
+            # Last, so that its presence marks a finished run.
+            self._folder.files.write_json(METRICS, self.report(result) | {"history": history})
+        return result
+
+    def report(self, result: TrainResult) -> dict[str, Any]:
+        figures = {name: v for name, v in vars(result).items() if name not in ("model", "history")}
+        settings = asdict(self._settings)
+        headline = {name: settings[name] for name in ("rule", "epochs")}
+        return figures | headline | {"settings": settings} | self._about
+
+    def _train(self, on_epoch: Callable[[dict[str, float]], object] | None) -> None:
+        best = max((record["val_accuracy"] for record in self._state["history"]), default=-1.0)
+        saved_at = time.monotonic()
+        epochs = run_recipe(self.task, self._optimizer, self._settings, done=self.epochs_done)
+        for record, seconds in epochs:
+            state = self._state.copy()
+            state["history"] = [*state["history"], record]
+            state["seconds"] += seconds
+            if record["val_accuracy"] > best:
+                best, state["model"] = record["val_accuracy"], self.task.weights_for_raw_features()
+            if self._folder is not None:
+                state["weights"] = copy.deepcopy(self.task.model.state_dict())
+                state["optimizer"] = copy.deepcopy(self._optimizer.state_dict()["state"])
+            self._state = state
+            if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
+                self._save()
+                saved_at = time.monotonic()
+            if on_epoch is not None:
+                on_epoch(dict(record))
+
+    def _save(self) -> None:
+        if self._folder is not None:
+            self._folder.save(self._state)
+            self.epochs_saved = self.epochs_done
+
+    def _restore(self, folder: RunFolder, earlier: Checkpoint) -> None:
+        if earlier["data_sha256"] != self._state["data_sha256"]:
+            raise ValueError(
+                f"can't resume {folder.path}: that run had other features, edges, labels or "
+                "splits; give it the same data, or choose another folder"
+            )
+        self.task.model.load_state_dict(earlier["weights"])
+        # The groups follow from the settings. The optimizer would update the tensors given to it.
+        state = copy.deepcopy(earlier["optimizer"])
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        self._state = {**earlier, "settings": self._state["settings"]}

@@ -1,0 +1,87 @@
+"""What ``train`` keeps in ``out``, and whether a run may continue from it."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from typing import Any
+
+from svi_ext._runs._checkpoint import Checkpoint, encode_checkpoint, read_checkpoint
+from svi_ext._runs._folder import OutputFolder, claim_folder
+from svi_ext._runs._predictions import CSV, WORKBOOK
+from svi_ext._training._settings import Settings
+
+CHECKPOINT, METRICS = "checkpoint.pt", "metrics.json"
+
+# They say where a run goes on, not what it computes.
+_PLACEMENT = ("device", "backend", "cuda_graph")
+
+
+class RunFolder:
+    """`earlier` is the checkpoint to continue from, if any. Opening changes no file."""
+
+    def __init__(
+        self, files: OutputFolder, settings: Settings, *, resume: bool, overwrite: bool
+    ) -> None:
+        self.files, self.path = files, files.path
+        resumable = CHECKPOINT in files.present()
+        self.earlier = read_checkpoint(self.path / CHECKPOINT) if resume and resumable else None
+        if self.earlier is not None:
+            self._check_settings(self.earlier, settings)
+        elif not overwrite:
+            files.refuse_earlier_results(
+                "choose another folder, or pass --overwrite to replace it"
+                + (" or --resume to continue that run" if resumable else "")
+            )
+            if resume:  # A kill can come before the first checkpoint.
+                warnings.warn(
+                    f"{self.path} has no checkpoint, so the run starts anew", stacklevel=5
+                )
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self.files.writing(CHECKPOINT) as file:
+            file.write(encode_checkpoint(checkpoint))
+
+    def _check_settings(self, earlier: Checkpoint, settings: Settings) -> None:
+        # An option that is newer than the checkpoint had its default.
+        then: dict[str, Any] = {field.name: field.default for field in fields(Settings)}
+        then |= earlier["settings"]
+        now = asdict(settings)
+        # Only a warm start makes an epoch depend on how many follow.
+        if settings.warm_start is None and settings.epochs >= len(earlier["history"]):
+            then["epochs"] = settings.epochs
+        changes = {
+            name: f"{name}={then[name]!r} (now {now.get(name)!r})"
+            for name in then
+            if then[name] != now.get(name)
+        }
+        refused = [change for name, change in changes.items() if name not in _PLACEMENT]
+        if refused:
+            raise ValueError(
+                f"can't resume {self.path}: that run had {', '.join(refused)}; "
+                "repeat its options, or choose another folder"
+            )
+        if changes.keys() - {"cuda_graph"}:
+            warnings.warn(
+                f"that run had {', '.join(changes.values())}, so this one won't end exactly where "
+                "it would have",
+                stacklevel=6,
+            )
+
+
+@contextmanager
+def open_run_folder(
+    out: str | os.PathLike[str] | None, settings: Settings, *, resume: bool, overwrite: bool
+) -> Iterator[RunFolder | None]:
+    if resume and overwrite:
+        raise ValueError("--resume continues a run and --overwrite replaces it; pass only one")
+    if out is None:
+        if resume or overwrite:
+            raise ValueError(
+                f"--{'resume' if resume else 'overwrite'} needs --out, the run's folder"
+            )
+        yield None
+        return
+    with claim_folder(out, (CHECKPOINT, METRICS, CSV, WORKBOOK)) as files:
+        yield RunFolder(files, settings, resume=resume, overwrite=overwrite)
