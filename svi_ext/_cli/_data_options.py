@@ -7,13 +7,32 @@ from typing import Any
 from svi_ext.data import GraphData, load_graph
 from svi_ext.data._generate import generate_citation_graph
 
+_PATHS = ("data", "nodes", "edges")
+_OPTIONS = ("columns", "decimal", "unlabelled", "random_features")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="folder in OGB's raw layout or Planetoid's (default: a generated citation-like graph)",
+        help="an .npz file, or a folder with nodes.csv and edges.csv or in OGB's or Planetoid's "
+        "layout (default: a generated citation-like graph)",
+    )
+    group.add_argument("--nodes", metavar="FILE", help="table of id, features, label and any split")
+    group.add_argument("--edges", metavar="FILE", help="table of source and target ids")
+    group.add_argument(
+        "--columns",
+        action="append",
+        metavar="ROLE=COLUMN,...",
+        help="the tables' id, label, split, source or target column, or node columns to ignore, "
+        "by name or by number from 1 (default: recognised)",
+    )
+    group.add_argument(
+        "--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',' (default: recognised)"
+    )
+    group.add_argument(
+        "--unlabelled", metavar="TEXT", help="the label that means none (default: recognised)"
     )
     group.add_argument(
         "--random-features",
@@ -25,21 +44,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load(args: argparse.Namespace) -> tuple[GraphData, dict[str, Any]]:
     """The graph that the options ask for, and a summary of it fit for JSON."""
-    if args.data == "":  # As from an unset shell variable.
-        raise ValueError("--data is empty; give a folder, or leave it out for a generated graph")
-    if args.data is None:
-        if args.random_features is not None:
-            raise ValueError("--random-features needs --data: the generated graph has features")
+    for name in _PATHS:
+        if getattr(args, name) == "":  # As from an unset shell variable.
+            raise ValueError(f"--{name} is empty; give a path, or leave the option out")
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    source = args.data or args.nodes or args.edges
+    if source is None:
+        for name in options:
+            raise ValueError(f"--{name.replace('_', '-')} needs --data, or --nodes and --edges")
         data, features = generate_citation_graph(seed=args.seed), "generated"
     else:
-        data = load_graph(args.data, random_features=args.random_features, seed=args.seed)
+        options["columns"] = _parse_columns(args.columns or [])
+        data = load_graph(args.data, nodes=args.nodes, edges=args.edges, seed=args.seed, **options)
         features = "file" if args.random_features is None else "random"
     if data.x is None:
         raise ValueError(
-            f"{args.data} has no node features; pass --random-features N to train on N stand-ins"
+            f"{source} has no node features; pass --random-features N to train on N stand-ins"
         )
     return data, {
-        "path": args.data,
+        "path": source,
         "num_nodes": data.num_nodes,
         "num_edges": data.edge_index.shape[1],
         "num_features": data.x.shape[1],
@@ -47,10 +70,26 @@ def load(args: argparse.Namespace) -> tuple[GraphData, dict[str, Any]]:
         "features": features,
         "split": "random" if data.train_index is None else "file",
         "symmetrised": not args.directed,
+        "notes": list(data.notes),
     }
 
 
+def _parse_columns(arguments: list[str]) -> dict[str, list[str]]:
+    """``label=topic,ignore=year,title``: a column without a role takes the one before it."""
+    columns: dict[str, list[str]] = {}
+    for argument in arguments:
+        role = ""
+        for item in argument.split(","):
+            named, column = item.split("=", 1) if "=" in item else (role, item)
+            role = named.strip().lower()
+            if not (role and column.strip()):
+                raise ValueError(f"--columns takes ROLE=COLUMN, as in label=3; got {argument!r}")
+            columns.setdefault(role, []).append(column.strip())
+    return columns
+
+
 def explain(summary: dict[str, Any], *, seed: int) -> Iterator[str]:
+    yield from summary["notes"]
     yield (
         "{source}: {num_nodes:,} nodes, {num_edges:,} edges, {num_features:,} features, "
         "{num_classes:,} classes."

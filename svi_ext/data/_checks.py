@@ -1,9 +1,11 @@
 """Consistency checks. Each takes the name to blame: a file for a reader, a field otherwise."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+
+from svi_ext.data._memory import check_fits
 
 UNLABELLED = -1
 
@@ -46,6 +48,15 @@ def to_classes(name: object, labels: Tensor) -> Tensor:
     if len(faulty):
         row = int(faulty[0])
         raise ValueError(f"{name}: row {row + 1} holds {y[row]:g}; a class is 0, 1, 2 and so on")
-    if (y.long() == UNLABELLED).all():
+    y = y.long()
+    classes = y[y != UNLABELLED].unique().tolist()
+    check_two_classes(name, classes)
+    check_fits(f"{name}: scores for classes 0 to {classes[-1]:,}", 4 * len(y) * classes[-1])
+    return y
+
+
+def check_two_classes(name: object, classes: Sequence[object]) -> None:
+    if not classes:
         raise ValueError(f"{name}: no node has a label")
-    return y.long()
+    if len(classes) == 1:
+        raise ValueError(f"{name}: every labelled node has class {classes[0]!r}; two are needed")

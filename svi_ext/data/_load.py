@@ -1,56 +1,148 @@
-"""Recognise a folder's layout and hand it to the reader."""
+"""Recognise the format and hand the files to its reader."""
 
 import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from svi_ext._checks import check_count
 from svi_ext.data._graph_data import GraphData
+from svi_ext.data._npz import read_npz
 from svi_ext.data._ogb import is_ogb, read_ogb
 from svi_ext.data._planetoid import is_planetoid, read_planetoid
 from svi_ext.data._random import draw_features
 
+_PathLike = str | os.PathLike[str]
+_Columns = Mapping[str, str | int | Sequence[str | int]]
+
+_ROLES = ("id", "label", "split", "source", "target", "ignore")
+_TABLES_ADVICE = "for two tables, pass --nodes FILE and --edges FILE (nodes= and edges= in Python)"
+
 
 def load_graph(
-    path: str | os.PathLike[str], *, random_features: int | None = None, seed: int = 0
+    path: _PathLike | None = None,
+    *,
+    nodes: _PathLike | None = None,
+    edges: _PathLike | None = None,
+    columns: _Columns | None = None,
+    decimal: str | None = None,
+    unlabelled: str | None = None,
+    random_features: int | None = None,
+    seed: int = 0,
 ) -> GraphData:
-    """Read a graph in OGB's raw layout or Planetoid's.
+    """Read a graph from two tables, an ``.npz`` file, or OGB's or Planetoid's layout.
 
-    Loading writes nothing, needs no network and runs no code from the files.
+    Loading writes nothing, needs no network and runs no code from the files. The result's
+    ``notes`` say what was read and assumed, and a warning names data that is left unused.
 
     Args:
-        path: The data set's folder, or its ``raw`` folder.
+        path: An ``.npz`` file or a folder: one with ``nodes.csv`` and ``edges.csv``, or a data
+            set's folder or ``raw`` folder.
+        nodes, edges: Tables under other names, looked for first in ``path`` if it is given.
+        columns: The tables' columns for ``"id"``, ``"label"``, ``"split"``, ``"source"`` and
+            ``"target"``, and node columns to ``"ignore"``, each by name or by number from 1.
+        decimal: The node table's decimal mark, ``"."`` or ``","``.
+        unlabelled: The only label, beside an empty one, that means that a node has none.
         random_features: Use this many standard normal features in place of the data's own.
             They are stand-ins: good for timing, while accuracy on them says little.
         seed: Seed of the random features.
 
     Raises:
-        FileNotFoundError: The folder, or a file that its layout needs, is missing.
-        ValueError: A file is broken or disagrees with another. The message names it.
+        FileNotFoundError: The path, or a file that its layout needs, is missing.
+        ValueError: A file is broken, ambiguous or at odds with another. The message names it.
+        MemoryError: The data cannot fit in memory. The message gives the estimate.
     """
     if isinstance(random_features, bool):
         raise TypeError("random_features must be an integer, the number of features; got bool")
     if random_features is not None:
         random_features = check_count("random_features", random_features, 1)
     seed = check_count("seed", seed, 0)
-    data = _read(Path(path).expanduser(), with_features=random_features is None)
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}")
+    if not isinstance(unlabelled, str | None):
+        raise TypeError(f"unlabelled must be a string, as in the file; got {unlabelled!r}")
+    choices = _to_choices({} if columns is None else columns)
+    root = None if path is None else Path(path).expanduser()
+    if root and not root.exists():
+        raise FileNotFoundError(f"{root}: no such {'file' if root.suffix else 'folder'}")
+
+    with_features = random_features is None
+    if root and nodes is None and edges is None and not _holds_tables(root):
+        if choices or decimal or (unlabelled is not None and root.is_dir()):
+            raise ValueError(f"{root}: columns, decimal and unlabelled are options for tables")
+        data = _read_data_set(root, with_features=with_features, unlabelled=unlabelled)
+    else:
+        from svi_ext.data._tables import read_tables
+
+        data = read_tables(
+            _find_table(root, "nodes", nodes),
+            _find_table(root, "edges", edges),
+            choices=choices,
+            decimal=decimal,
+            unlabelled=unlabelled,
+            with_features=with_features,
+        )
     if random_features is None:
         return data
     return replace(data, x=draw_features(data.num_nodes, random_features, seed=seed))
 
 
-def _read(folder: Path, *, with_features: bool) -> GraphData:
-    if not folder.exists():
-        raise FileNotFoundError(f"{folder}: no such folder")
-    if not folder.is_dir():
-        raise ValueError(f"{folder}: this is a file; give the data set's unpacked folder")
-    for raw in (folder / "raw", folder):
+def _to_choices(columns: _Columns) -> dict[str, list[str | int]]:
+    if not isinstance(columns, Mapping):
+        raise TypeError(f"columns must be a mapping such as {{'label': 'topic'}}, got {columns!r}")
+    choices = {}
+    for role, choice in columns.items():
+        choices[role] = [choice] if isinstance(choice, str | int) else list(choice)
+        if role not in _ROLES:
+            raise ValueError(f"columns: {role!r} is not one of {', '.join(_ROLES)}")
+        if role != "ignore" and len(choices[role]) != 1:
+            raise ValueError(f"columns: {role} takes one column, got {choice!r}")
+    return choices
+
+
+def _tables_named(folder: Path, stem: str) -> list[Path]:
+    pattern = re.compile(rf"{stem}\.(csv|tsv|txt)(\.gz)?", re.IGNORECASE)
+    return sorted(path for path in folder.glob("*") if pattern.fullmatch(path.name))
+
+
+def _holds_tables(root: Path) -> bool:
+    is_data_set = any(is_ogb(raw) or is_planetoid(raw) for raw in (root / "raw", root))
+    return not is_data_set and any(_tables_named(root, stem) for stem in ("nodes", "edges"))
+
+
+def _find_table(folder: Path | None, stem: str, given: _PathLike | None) -> Path:
+    if folder and not folder.is_dir():
+        raise ValueError(f"{folder}: with nodes or edges given, the data path must be a folder")
+    if given is not None:
+        path = Path(given).expanduser()
+        found = [place for place in ((folder or Path()) / path, path) if place.is_file()][:1]
+    elif folder:
+        path, found = folder / f"{stem}.csv", _tables_named(folder, stem)
+    else:
+        raise ValueError(f"no {stem} given: name a folder or an .npz file, or {_TABLES_ADVICE}")
+    if not found:
+        raise FileNotFoundError(f"{path}: no such file; {_TABLES_ADVICE}")
+    if len(found) > 1:
+        names = " and ".join(path.name for path in found)
+        raise ValueError(f"{folder}: holds {names}; choose with --{stem} ({stem}= in Python)")
+    return found[0]
+
+
+def _read_data_set(root: Path, *, with_features: bool, unlabelled: str | None) -> GraphData:
+    if not root.is_dir():
+        if root.suffix.lower() != ".npz":
+            raise ValueError(
+                f"{root}: this is a file but no .npz; give an unpacked folder, or {_TABLES_ADVICE}"
+            )
+        return read_npz(root, with_features=with_features, unlabelled=unlabelled)
+    for raw in (root / "raw", root):
         if is_ogb(raw):
             return read_ogb(raw, with_features=with_features)
         if is_planetoid(raw):
             return read_planetoid(raw)
-    inside = ", ".join(sorted(str(raw.parent) for raw in folder.glob("*/raw")))
+    inside = sorted(map(str, [*(raw.parent for raw in root.glob("*/raw")), *root.glob("*.npz")]))
     raise ValueError(
-        f"{folder}: found neither OGB's raw/edge.csv.gz nor Planetoid's raw/ind.NAME.* files"
-        + (f"; try one of {inside}" if inside else "")
+        f"{root}: found neither nodes.csv and edges.csv, OGB's raw/edge.csv.gz nor Planetoid's "
+        f"raw/ind.NAME.* files; {'try one of ' + ', '.join(inside) if inside else _TABLES_ADVICE}"
     )

@@ -25,7 +25,13 @@ def read_ogb(raw: Path, *, with_features: bool) -> GraphData:
         _check_rows(path, x, num_nodes, "num-node-list")
         check_finite(path, x)
     return GraphData(
-        x=x, edge_index=edge_index, y=y, train_index=train, val_index=val, test_index=test
+        x=x,
+        edge_index=edge_index,
+        y=y,
+        train_index=train,
+        val_index=val,
+        test_index=test,
+        notes=(f"{raw}: OGB's raw layout.",),
     )
 
 

@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from svi_ext.data._sparse import csr_to_dense
+
 T = TypeVar("T")
 
 
@@ -65,6 +67,8 @@ def _read(path: Path, convert: Callable[[Any], T], what: str) -> T:
     with path.open("rb") as file:
         try:
             return convert(_Unpickler(file, encoding="latin1").load())
+        except MemoryError as error:
+            raise MemoryError(f"{path}: {error}") from None
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise ValueError(f"{path}: not a whole Planetoid {what} ({error})") from None
 
@@ -90,12 +94,7 @@ def _to_array(record: Any) -> NDArray[Any]:
 
 def _to_dense(csr: dict[str, Any]) -> NDArray[np.float32]:
     values, columns, row_starts = (_to_array(csr[key]) for key in ("data", "indices", "indptr"))
-    dense = np.zeros(csr["_shape"], np.float32)
-    rows = np.repeat(np.arange(len(dense)), np.diff(row_starts))
-    if (columns < 0).any():
-        raise ValueError("it has a negative column index")
-    np.add.at(dense, (rows, columns), values)
-    return dense
+    return csr_to_dense(values, columns, row_starts, csr["_shape"])
 
 
 def _to_edges(neighbours: Any) -> tuple[Tensor, int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from svi_ext.data._checks import UNLABELLED, check_finite, check_node_ids, check_splits
 from svi_ext.data._csv import read_numbers
 from svi_ext.data._graph_data import GraphData
+from svi_ext.data._memory import check_fits
 from svi_ext.data._pickles import read_adjacency, read_matrix
 
 _MATRICES = ("allx", "ally", "tx", "ty", "y")
@@ -44,7 +45,9 @@ def read_planetoid(raw: Path) -> GraphData:
 
     def assemble(leading: str, test: str) -> Tensor:
         # CiteSeer has nodes in neither block. They keep zero features and get no label.
-        rows = tables[leading].new_zeros(num_nodes, tables[leading].shape[1])
+        width = tables[leading].shape[1]
+        check_fits(f"{paths[leading]}: {num_nodes:,} x {width:,} values", 4 * num_nodes * width)
+        rows = tables[leading].new_zeros(num_nodes, width)
         rows[:num_leading], rows[test_index] = tables[leading], tables[test]
         return rows
 
@@ -64,6 +67,7 @@ def read_planetoid(raw: Path) -> GraphData:
         train_index=train,
         val_index=val,
         test_index=test,
+        notes=(f"{raw}: Planetoid's public split, without self loops and repeated edges.",),
     )
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from svi_ext.data._checks import check_finite, check_node_ids, check_splits, to_classes
+from svi_ext.data._memory import check_fits
 
-_SPLIT_KEYS = {
+SPLIT_KEYS = {
     f"{words[0]}_index": [f"{word}_{kind}" for word in words for kind in ("mask", "index", "idx")]
     + [f"idx_{word}" for word in words]
     for words in (("train",), ("val", "valid"), ("test",))
 }
-KEYS = ("x", "edge_index", "y", *(key for keys in _SPLIT_KEYS.values() for key in keys))
+_KEYS = ("x", "edge_index", "y", *(key for keys in SPLIT_KEYS.values() for key in keys))
 
 
 def fields_from_pyg(data: Any) -> dict[str, Any]:
@@ -29,13 +30,13 @@ def fields_from_pyg(data: Any) -> dict[str, Any]:
     for key in ("edge_index", "y"):
         if key not in arrays:
             raise ValueError(f"data: has no tensor {key}")
-    if unused := sorted(arrays.keys() - set(KEYS)):
+    if unused := sorted(arrays.keys() - set(_KEYS)):
         warnings.warn(f"data: ignoring {', '.join(unused)}", stacklevel=4)
     return fields_from_arrays("data", arrays)
 
 
 def fields_from_arrays(source: object, arrays: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The fields of a ``GraphData``, from tensors of any numeric type named as in ``KEYS``."""
+    """The fields of a ``GraphData``, from tensors of any numeric type under PyG's names."""
     x, labels = arrays.get("x"), arrays["y"]
     if labels.shape[1:] == (1,):  # As OGB gives them.
         labels = labels[:, 0]
@@ -46,6 +47,7 @@ def fields_from_arrays(source: object, arrays: Mapping[str, Tensor]) -> dict[str
         )
     y = to_classes(f"{source}: y", labels)
     if x is not None:
+        check_fits(f"{source}: x of shape {list(x.shape)}", 4 * x.numel())
         x = x.to_dense() if x.is_floating_point() else x.to_dense().float()
         check_finite(f"{source}: x", x)
     edge_index = _to_ids(f"{source}: edge_index", arrays["edge_index"], len(y))
@@ -53,7 +55,7 @@ def fields_from_arrays(source: object, arrays: Mapping[str, Tensor]) -> dict[str
 
 
 def _splits(source: object, arrays: Mapping[str, Tensor], y: Tensor) -> dict[str, Tensor]:
-    found = {field: [key for key in keys if key in arrays] for field, keys in _SPLIT_KEYS.items()}
+    found = {field: [key for key in keys if key in arrays] for field, keys in SPLIT_KEYS.items()}
     keys = [key for keys in found.values() for key in keys]
     if not keys:
         return {}
@@ -72,7 +74,7 @@ def _splits(source: object, arrays: Mapping[str, Tensor], y: Tensor) -> dict[str
             raise ValueError(f"{name} must hold True or False for each of the {len(y)} nodes")
         splits[name] = part.nonzero()[:, 0] if is_mask else _to_ids(name, part, len(y))
     check_splits(splits, y)
-    return dict(zip(_SPLIT_KEYS, splits.values(), strict=True))
+    return dict(zip(SPLIT_KEYS, splits.values(), strict=True))
 
 
 def _to_ids(name: str, values: Tensor, num_nodes: int) -> Tensor:

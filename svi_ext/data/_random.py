@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from svi_ext.data._checks import UNLABELLED
+from svi_ext.data._memory import check_fits
 
 # One seed serves several draws in a run, so each has its own stream.
 _FEATURE_STREAM, _SPLIT_STREAM = 1, 2
@@ -12,6 +13,7 @@ _FEATURE_STREAM, _SPLIT_STREAM = 1, 2
 
 def draw_features(num_nodes: int, num_features: int, *, seed: int) -> Tensor:
     """Standard normal float32 features ``[num_nodes, num_features]``."""
+    check_fits(f"{num_nodes:,} x {num_features:,} random features", 4 * num_nodes * num_features)
     rng = np.random.default_rng([seed, _FEATURE_STREAM])
     return torch.from_numpy(rng.standard_normal((num_nodes, num_features), dtype=np.float32))
 

@@ -46,3 +46,17 @@ def planetoid_folder(tmp_path):
         (raw / f"ind.toy.{part}").write_bytes(pickle.dumps(value, protocol=4))
     (raw / "ind.toy.test.index").write_text("5\n3\n")
     return raw.parent
+
+
+@pytest.fixture
+def tables(tmp_path):
+    """Writes ``nodes.csv`` and ``edges.csv``, and returns their folder."""
+
+    def write(nodes=None, edges=None):
+        nodes = "id,f,label\n1,0.5,cat\n2,1.5,dog\n3,2.5,cat\n" if nodes is None else nodes
+        edges = "source,target\n1,2\n2,3\n" if edges is None else edges
+        for name, text in (("nodes.csv", nodes), ("edges.csv", edges)):
+            (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path
+
+    return write

@@ -1,0 +1,171 @@
+"""An ``.npz`` in gnn-benchmark's layout or of plain arrays. Nothing in it is unpickled."""
+
+import math
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from svi_ext.data._graph_data import GraphData
+from svi_ext.data._labels import encode_labels
+from svi_ext.data._memory import check_fits
+from svi_ext.data._pyg import SPLIT_KEYS, fields_from_arrays
+from svi_ext.data._sparse import csr_rows, csr_to_dense
+
+_Arrays = dict[str, NDArray[Any]]
+
+_CSR_PARTS = ("data", "indices", "indptr", "shape")
+# A name that ends in _data stands for the four parts of a CSR matrix.
+_NAMES = {
+    "x": ("x", "features", "node_features", "node_feat", "feat", "attr_matrix", "attr_data"),
+    "edge_index": ("edge_index", "edges", "adj_data"),
+    "y": ("y", "labels", "label", "node_labels", "node_label"),
+    "node_ids": ("node_ids", "node_names"),
+    "class_names": ("class_names",),
+    **{key: (key,) for keys in SPLIT_KEYS.values() for key in keys},
+}
+_OPTIONAL_NAMES = ("node_ids", "class_names")
+
+
+def read_npz(path: Path, *, with_features: bool, unlabelled: str | None) -> GraphData:
+    arrays, pickled = _read_arrays(path)
+    keys = _choose_keys(path, arrays, pickled)
+    if not with_features:
+        keys.pop("x", None)
+    notes = [f"{path}: {', '.join(f'{field} from {key}' for field, key in keys.items())}."]
+    used = {name for key in keys.values() for name in _parts(key)}
+    if unused := sorted({*arrays, *pickled} - used):
+        warnings.warn(f"{path}: ignoring {', '.join(unused)}", stacklevel=4)
+    names = {field: arrays[keys.pop(field)] for field in _OPTIONAL_NAMES if field in keys}
+
+    if arrays[keys["y"]].dtype.kind in "SU" and arrays[keys["y"]].ndim == 1:
+        y, class_names, marks = encode_labels(
+            _to_text(arrays[keys["y"]]),
+            unlabelled=unlabelled,
+            source=path,
+            where=lambda row: f"{path}: {keys['y']}[{row}]",
+        )
+        arrays[keys["y"]], names["class_names"] = y.numpy(), np.array(class_names)
+        notes += [f"{path}: {mark!r} means no label." for mark in marks]
+    elif unlabelled is not None:
+        raise ValueError(f"{path}: unlabelled is for text labels; in numbers, use -1 or NaN")
+
+    tensors = {field: _to_tensor(path, field, key, arrays) for field, key in keys.items()}
+    fields = fields_from_arrays(path, tensors)
+    num_nodes, num_classes = len(fields["y"]), int(fields["y"].max()) + 1
+    if "adj_data" in used and arrays["adj_shape"].tolist() != [num_nodes] * 2:
+        raise ValueError(f"{path}: adj_shape is {arrays['adj_shape']}, for {num_nodes} labels")
+    for field, values in names.items():
+        # The last classes may have no node.
+        texts = _to_text(values)[: num_classes if field == "class_names" else None]
+        fields[field] = tuple(texts)
+    try:
+        return GraphData(**fields, notes=tuple(notes))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read_arrays(path: Path) -> tuple[_Arrays, list[str]]:
+    """The plain arrays by lower-case name, and the names of the object arrays."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+            headers = {member: _read_header(archive, member) for member in members}
+            plain = {name: header for name, header in headers.items() if not header[1].hasobject}
+            # Each array is held as stored, and again as int64 or float32.
+            size = sum(math.prod(shape) * (dtype.itemsize + 4) for shape, dtype in plain.values())
+            check_fits(f"{path}: its arrays", size)
+            arrays = {
+                _key(member): np.lib.format.read_array(archive.open(member), allow_pickle=False)
+                for member in plain
+            }
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # A damaged archive can raise nearly anything.
+        raise ValueError(f"{path}: not a whole .npz file ({error})") from None
+    if len(arrays) < len(plain):
+        raise ValueError(f"{path}: two arrays differ only in the letter case of their names")
+    return arrays, [_key(member) for member in members if member not in plain]
+
+
+def _read_header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    with archive.open(member) as file:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        read: Callable[[Any], Any] = (
+            np.lib.format.read_array_header_1_0
+            if is_first_version
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, _, dtype = read(file)
+    return shape, dtype
+
+
+def _key(member: str) -> str:
+    # Later releases of gnn-benchmark's writer have adj_matrix.data for adj_data.
+    return member.removesuffix(".npy").lower().replace("_matrix.", "_")
+
+
+def _parts(key: str) -> list[str]:
+    stem = key.removesuffix("data")
+    return [key] if stem == key else [stem + part for part in _CSR_PARTS]
+
+
+def _choose_keys(path: Path, arrays: _Arrays, pickled: list[str]) -> dict[str, str]:
+    """The array that fills each field."""
+    keys = {}
+    for field, names in _NAMES.items():
+        present = [*arrays] if field in _OPTIONAL_NAMES else [*arrays, *pickled]
+        found = [name for name in names if name in present]
+        if len(found) > 1:
+            raise ValueError(f"{path}: has both {' and '.join(found)}; keep one")
+        if not found and field in ("edge_index", "y"):
+            held = ", ".join(present) or "nothing"
+            raise ValueError(f"{path}: has none of {', '.join(names)}; it holds {held}")
+        for key in found:
+            keys[field] = key
+            for name in _parts(key):
+                if name in pickled:
+                    raise ValueError(
+                        f"{path}: {name} is an object array, and unpickling it could run code; "
+                        "save it as a dense array of numbers or with .astype(str)"
+                    )
+                if name not in arrays:
+                    raise ValueError(f"{path}: has {key} but no {name}")
+    return keys
+
+
+def _to_tensor(path: Path, field: str, key: str, arrays: _Arrays) -> Tensor:
+    parts = [arrays[name] for name in _parts(key)]
+    try:
+        if any(part.dtype.kind not in "biuf" for part in parts):
+            raise ValueError("it does not hold real numbers")
+        if key == "adj_data":
+            array = np.stack([csr_rows(*parts), parts[1].astype(np.int64)])[:, parts[0] != 0]
+            if not np.isin(parts[0], (0, 1)).all():
+                warnings.warn(f"{path}: ignoring the edge weights in adj_data", stacklevel=2)
+        else:
+            array = csr_to_dense(*parts) if key == "attr_data" else parts[0]
+        if key == "edges" and array.shape == (2, 2):
+            raise ValueError("its edges may be rows or columns; name it edge_index, as [2, E]")
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise ValueError(f"{path}: {key}: {error}") from None
+    except MemoryError as error:
+        raise MemoryError(f"{path}: {key}: {error}") from None
+    if field == "edge_index" and array.shape[1:] == (2,) and len(array) != 2:
+        array = array.T
+    dtype = {"b": "bool", "f": "float64"}.get(array.dtype.kind, "int64")
+    with np.errstate(over="ignore"):  # What overflows is reported with its row.
+        return torch.from_numpy(array.astype("float32" if field == "x" else dtype, order="C"))
+
+
+def _to_text(array: NDArray[Any]) -> list[str]:
+    return [
+        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        for value in array.ravel().tolist()
+    ]

@@ -1,0 +1,190 @@
+"""Find a table in a text file: its encoding, separator, header and data rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from svi_ext.data._spelling import SPREADSHEET_ERRORS, is_number
+from svi_ext.data._tables.table import Table, split_cells
+from svi_ext.data._text import read_lines
+
+# By precedence: a semicolon table holds decimal commas, and any table may hold spaces.
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_ENCODINGS = ("utf-8", "cp1252", "latin-1")
+_BLANK = ' \t,;|"\xa0\x1a'
+_ERROR_CELL = "|".join(map(re.escape, SPREADSHEET_ERRORS))
+_COMMENT = re.compile(rf"\s*(?!{_ERROR_CELL})(#|%|//)+|sep=.$", re.IGNORECASE)
+_SAMPLE_ROWS = 200
+
+_Rows = dict[int, str]  # Text by row number, from 1 as in an editor.
+
+
+def read_table(
+    path: Path, *, is_name: Callable[[str], bool], is_value: Callable[[str], bool]
+) -> Table:
+    """Read a table whose rows all have the same number of cells.
+
+    Args:
+        is_name: Whether a cell is a column name that the caller knows.
+        is_value: Whether a cell looks like data, as against a title or any column name.
+    """
+    lines, encoding = _decode(path)
+    rows = {number: line for number, line in enumerate(lines, 1) if line.strip(_BLANK)}
+    comments = {number: line for number, line in rows.items() if _COMMENT.match(line)}
+    separator = _find_separator([line for n, line in rows.items() if n not in comments] or lines)
+    if len(comments) < len(rows) - 1 or any(_is_prose(line) for line in comments.values()):
+        for number in comments:
+            del rows[number]
+    else:  # Every id starts with the mark, as hashtags do.
+        comments = {}
+    if separator == " ":
+        rows = {number: line.strip() for number, line in rows.items()}
+    widths = _count_cells(path, rows, separator)
+    numbers = list(rows)
+    # The later half, since a title can be longer than a small table's body.
+    width = Counter(widths[len(widths) // 2 - 1 :][:_SAMPLE_ROWS] or [2]).most_common(1)[0][0]
+    if len(widths) < 4:
+        width = max(widths, default=2)
+    sample = [split_cells(rows[number], separator) for number in numbers[:_SAMPLE_ROWS]]
+    start, header = _find_start(sample, width, is_name, is_value)
+    notes = [
+        f"skipped row {number} as a title ({rows[number][:40]!r})"
+        for number in numbers[: start - (header is not None)]
+    ]
+    header_row = numbers[start - 1] if header else None
+    first_row = numbers[start] if start < len(numbers) else len(lines) + 1
+
+    for number, line in comments.items():
+        cells = split_cells(_COMMENT.sub("", line, count=1).strip(" "), separator)
+        if len(cells) != width:
+            continue
+        if number < first_row and header_row is None and sum(map(is_name, cells)) > 1:
+            header = cells  # As NumPy's savetxt writes it.
+        elif not _is_prose(line) and any(map(is_value, cells)):
+            raise ValueError(
+                f"{path}: row {number} may be a comment or data; put a space after "
+                f"{line.strip()[0]!r} for a comment, or double quotes around an id"
+            )
+    if comments:
+        notes.append(f"skipped {len(comments):,} comment row(s), first row {min(comments)}")
+
+    # Joined files repeat their header.
+    header_line = rows.get(header_row or 0)
+    kept = [i for i in range(start, len(numbers)) if rows[numbers[i]] != header_line]
+    for i in kept:
+        if widths[i] != width:
+            raise ValueError(
+                f"{path}: row {numbers[i]} has {widths[i]} cell(s) where other rows have {width} "
+                f"(separated by {_SEPARATORS[separator]}); "
+                + ("is the file cut short?" if i == kept[-1] else "complete it or remove it")
+            )
+    if encoding != _ENCODINGS[0]:
+        notes.append(f"not UTF-8, so read as {encoding}")
+    ends_mid_row = bool(kept) and numbers[kept[-1]] == len(lines)
+    if ends_mid_row:
+        notes.append("took the last row as whole, though no line break ends it")
+    form = f"{len(kept):,} rows separated by {_SEPARATORS[separator]}, {'a' if header else 'no'}"
+    table = Table(
+        path=path,
+        separator=separator,
+        width=width,
+        lines=[rows[numbers[i]] for i in kept],
+        row_numbers=[numbers[i] for i in kept],
+        ends_mid_row=ends_mid_row,
+        notes=[f"{form} header", *notes],
+    )
+    if header:
+        table.set_header(header)
+    return table
+
+
+def _decode(path: Path) -> tuple[list[str], str]:
+    for encoding in _ENCODINGS:
+        try:
+            lines = read_lines(path, bytes_per_char=3, bytes_per_cell=20, fallback=encoding)
+            return list(lines), encoding
+        except UnicodeError:
+            continue
+    raise ValueError(f"{path}: the text is truncated or not in the encoding that it declares")
+
+
+def _is_prose(comment: str) -> bool:
+    return not _COMMENT.sub("", comment, count=1)[:1].isalnum()
+
+
+def _find_separator(lines: list[str]) -> str:
+    sample = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in lines[:_SAMPLE_ROWS]]
+    sample = sample[len(sample) // 2 :]
+    counts = {mark: sum(mark in line for line in sample) for mark in _SEPARATORS}
+    # The first that most rows hold, or else the most common.
+    return max(counts, key=lambda mark: min(counts[mark], len(sample) // 2 + 1))
+
+
+def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:
+    """Count each row's cells, and join in ``rows`` the lines that a quoted line break divides.
+
+    pandas pads a short row with empty cells, so a truncated one would pass for unlabelled.
+    """
+    if separator != " " and not any('"' in line for line in rows.values()):
+        return [line.count(separator) + 1 for line in rows.values()]
+    numbers, widths, done = list(rows), [], 0
+    reader = csv.reader(
+        list(rows.values()), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    try:
+        for cells in reader:
+            for number in numbers[done + 1 : reader.line_num]:
+                rows[numbers[done]] += "\n" + rows.pop(number)
+            widths.append(len(cells))
+            done = reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"{path}: row {numbers[done]} has an unmatched quote ({error})") from None
+    return widths
+
+
+def _find_start(
+    sample: list[list[str]],
+    width: int,
+    is_name: Callable[[str], bool],
+    is_value: Callable[[str], bool],
+) -> tuple[int, list[str] | None]:
+    """The index of the first data row, and the header just above it if there is one."""
+    for index, cells in enumerate(sample):
+        if _names_columns(cells, sample[index + 1 :], width, is_name):
+            return index + 1, cells
+        if len(cells) == width and sum(map(bool, cells)) > width / 2 and any(map(is_value, cells)):
+            break
+    for index, cells in enumerate(sample):
+        has_values = any(map(is_value, cells))
+        if not has_values and (len(cells) != width or sum(map(bool, cells)) == 1):
+            continue  # A title.
+        below = sample[index + 1 : index + 2]
+        # pandas numbers the columns that have no name, and leaves the index's cell empty.
+        numbered = cells[1:] == [str(n) for n in range(width - 1)] and not cells[0]
+        numbered |= cells == [str(n) for n in range(width)] and width > 4
+        if numbered or (not has_values and below and any(map(is_value, below[0]))):
+            return index + 1, cells
+        return index, None
+    return 0, None
+
+
+def _names_columns(
+    cells: list[str], below: list[list[str]], width: int, is_name: Callable[[str], bool]
+) -> bool:
+    if len(cells) < width - 1 or any(cells[width:]) or sum(map(bool, cells)) < 2:
+        return False
+    # A label such as "y" or "target" is no column name: it comes again further down.
+    names = [
+        cell
+        for column, cell in enumerate(cells)
+        if is_name(cell)
+        and all(row[column : column + 1] != [cell] or row == cells for row in below)
+    ]
+    if len(cells) != width:  # Or a title may pass for a header.
+        return len(names) > 1 or (bool(names) and width > 3)
+    numbers = [cell for cell in cells if is_number(cell)]
+    if numbers == [str(n) for n in range(len(numbers))]:
+        return bool(names)
+    return any(len(name) > 1 for name in names) and not is_number(cells[0])

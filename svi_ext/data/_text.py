@@ -1,0 +1,68 @@
+"""Text files, gzipped or not, in the encodings that editors and spreadsheets write."""
+
+import codecs
+import gzip
+import itertools
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from svi_ext.data._memory import check_fits
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK_BYTES = 1 << 22
+_SAMPLE_BYTES = 1 << 16
+
+
+def read_lines(
+    path: Path, *, bytes_per_char: int, bytes_per_cell: int, fallback: str
+) -> Iterator[str]:
+    """The lines, without their breaks. The last is empty if the file ends with a break.
+
+    Args:
+        bytes_per_char, bytes_per_cell: The memory that the caller will need, for the estimate.
+        fallback: The encoding of a file whose first bytes name none.
+    """
+    chunks = _read_chunks(path, bytes_per_char, bytes_per_cell)
+    head = next(chunks, b"")
+    encoding = _evident_encoding(head) or fallback
+    pending = ""
+    for chunk in codecs.iterdecode(itertools.chain([head], chunks), encoding):
+        if "\0" in chunk:
+            raise ValueError(f"{path}: this is not a text file; save the table as CSV")
+        text = pending + chunk
+        # A chunk may end between the two halves of a CRLF.
+        held = "\r" if text.endswith("\r") else ""
+        if "\r" in text:
+            text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
+        *lines, pending = text.split("\n")
+        pending += held
+        yield from lines
+    yield from pending.split("\r")
+
+
+def _evident_encoding(head: bytes) -> str | None:
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a byte-order mark, ASCII characters give it away: every other byte is zero.
+    is_zero = tuple(byte == 0 for byte in head[:4])
+    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(is_zero)
+
+
+def _read_chunks(path: Path, bytes_per_char: int, bytes_per_cell: int) -> Iterator[bytes]:
+    """Project the whole file's cost after each chunk: a gzip's stated size wraps at 4 GiB."""
+    size, cost = path.stat().st_size, 0.0
+    with path.open("rb") as file:
+        # The content decides, not the suffix: browsers unpack a download and keep its name.
+        stream = gzip.open(file) if file.peek(2).startswith(_GZIP_MAGIC) else file  # noqa: SIM115
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                sample = chunk[:_SAMPLE_BYTES]
+                cells_per_char = sum(map(sample.count, b",;|\t \n")) / len(sample)
+                cost += len(chunk) * (bytes_per_char + bytes_per_cell * cells_per_char)
+                check_fits(f"{path}: reading it", cost * size / file.tell())
+                yield chunk
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path}: the gzip file is truncated or corrupt ({error})") from None
