@@ -1,6 +1,7 @@
 """Validation curves, and each method's result over the grid of rates."""
 
 import io
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ _STYLES: dict[str, dict[str, Any]] = {
     "warm_start": {"color": "#009e73", "linestyle": ":"},
 }
 _TITLES = {"shared": "At the shared rate", "best": "Each at its best rate"}
+_MOST_TICKS = 6
+_WIDE_RANGE = 30
 
 
 def plot_png(report: Mapping[str, Any], *, caveat: str = "") -> bytes:
@@ -28,6 +31,10 @@ def plot_png(report: Mapping[str, Any], *, caveat: str = "") -> bytes:
         _draw_curves(axes, report, kind)
     if "best" in kinds:
         _draw_grid(panels[-1], report)
+    low, high = panels[0].dataLim.intervaly
+    # An error that explodes would flatten every other curve.
+    if report["settings"]["minimize"] and 0 < _WIDE_RANGE * low < high:
+        panels[0].set_yscale("log")
     panels[0].set_ylabel(f"Validation {report['settings']['metric']}", parse_math=False)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
@@ -64,3 +71,6 @@ def _draw_grid(axes: Any, report: Mapping[str, Any]) -> None:
     rates = report["settings"]["rates"]
     axes.set_xlim(rates[0] / 1.5, rates[-1] * 1.5)
     axes.set(title="Best epoch, by rate", xlabel="Learning rate", xscale="log")
+    labelled = rates[:: math.ceil(len(rates) / _MOST_TICKS)]
+    axes.set_xticks(labelled, [f"{rate:g}" for rate in labelled])
+    axes.minorticks_off()

@@ -99,6 +99,14 @@ def test_a_graph_without_features_is_offered_stand_ins(run, featureless):
         ),
         ("train --cuda-graph", "cuda_graph needs a CUDA device; the device is 'cpu'"),
         ("train --data no/such/folder", "no/such/folder: no such folder"),
+        ("train --resume", "--resume needs --out"),
+        ("train --out=", "out is empty"),
+        ("train --resume --overwrite", "pass only one"),
+        ("train --warm-start 10", "warm_start must be a number in [0, 1)"),
+        ("train --warm-start 0.1 --rule backprop", "warm_start begins with SVI"),
+        ("compare --rule svi", "unrecognized arguments: --rule"),
+        ("compare --rates 0.1 -1", "must be positive numbers; got -1"),
+        ("compare --target 80", "target is an accuracy from 0 to 1"),
         ("train --data=", "--data is empty"),
         ("train --random-features 8", "--random-features needs --data"),
     ],
@@ -118,7 +126,9 @@ def test_a_diverged_run_prints_no_result(run):
     assert err.splitlines()[-1].startswith("svi-ext: error: training diverged")
 
 
-@pytest.mark.parametrize("arguments", ["--help", "train --help", "info --help", "--version"])
+@pytest.mark.parametrize(
+    "arguments", ["--help", "train --help", "compare --help", "info --help", "--version"]
+)
 def test_help_and_version_succeed(run, arguments):
     status, out, _ = run(*arguments.split())
     assert status == 0

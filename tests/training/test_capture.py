@@ -109,6 +109,18 @@ def test_replays_train_as_plain_steps_do(recipe):
     assert_all_equal(captured.model.state_dict(), plain.model.state_dict())
 
 
+def test_a_warm_start_records_each_rule():
+    data = generate_citation_graph(num_nodes=200, num_edges=900, hub_degree=20, num_features=8)
+
+    def history(cuda_graph):
+        task = InThreeBatches(data, Settings(hidden=8))
+        optimizer = torch.optim.SGD(task.model.parameters(), 0.03)
+        options = {"seed": 0, "cuda_graph": cuda_graph, "svi_epochs": 1.3}
+        return list(run_epochs(task, optimizer, epochs=range(1, 4), **options))
+
+    assert history(True) == history(False)
+
+
 def test_the_warm_up_is_fenced_and_runs_on_the_stream_of_the_capture(events):
     step = CapturedStep(torch.sum, torch.device("cpu"))
     batches = torch.arange(12.0).view(6, 2)

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from svi_ext._training._loop import run_epochs
+from svi_ext.nn import SVILinear
 
 
 class Regression:
@@ -62,3 +63,18 @@ def test_a_non_finite_loss_stops_the_run_and_restores_the_generator():
     with pytest.raises(FloatingPointError, match=r"diverged: the loss is \w+ in epoch 1; lower"):
         run(task, range(1, 5), lr=1e30)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("svi_epochs", "container", "svi_steps"),
+    [(0, list, 0), (0.01, list, 1), (1.25, list, 5), (1.25, iter, 4), (0.01, iter, 4)],
+)
+def test_a_warm_start_switches_at_the_nearest_step_that_it_can(svi_epochs, container, svi_steps):
+    task, rules = Regression(), []
+    task.model = SVILinear(1, 1, activation="tanh")
+    task.model.register_forward_pre_hook(lambda layer, _: rules.append(layer.rule))
+    task.batches = lambda: container(torch.ones(4, 1, 1))
+    optimizer = torch.optim.SGD(task.model.parameters(), lr=0.1)
+    for epochs in ([1], [2, 3]):  # as after resuming
+        list(run_epochs(task, optimizer, epochs=epochs, seed=0, svi_epochs=svi_epochs))
+    assert rules == ["svi"] * svi_steps + ["backprop"] * (12 - svi_steps)

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from statistics import mean
 
@@ -77,6 +78,10 @@ def test_the_seed_alone_decides_a_run_and_the_callers_generator_is_untouched(dat
         {"norm": "batch"},
         {"dropout": 0},
         {"loss": "squared_error"},
+        {"optimizer": "adam"},
+        {"warm_start": 0.3},
+        {"scale_features": "rows"},
+        {"scale_features": None},
         {"lr": 0.1},
         {"momentum": 0},
         {"weight_decay": 0.1},
@@ -87,6 +92,23 @@ def test_the_seed_alone_decides_a_run_and_the_callers_generator_is_untouched(dat
 )
 def test_every_option_changes_the_run(data, option):
     assert svi_ext.train(data, epochs=3, **option).loss != svi_ext.train(data, epochs=3).loss
+
+
+@pytest.mark.parametrize("options", [{}, {"norm": "batch"}, {"layers": 1}], ids=str)
+def test_the_features_unit_changes_neither_the_run_nor_what_the_model_takes(data, options):
+    x = data.x.double()
+    x *= 4 / x.square().sum(dim=1).mean().sqrt()
+    plain = svi_ext.train(replace(data, x=x), epochs=4, scale_features=None, **options)
+    scaled = svi_ext.train(replace(data, x=x / 50), epochs=4, **options)
+    assert (plain.feature_scale, scaled.feature_scale) == (1, 50)
+    got, want = scaled.model(x / 50, data.graph()), plain.model(x, data.graph())
+    torch.testing.assert_close(got, want, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("scaling", ["global", "rows"])
+def test_features_of_zero_are_not_divided_by_zero(data, scaling):
+    result = svi_ext.train(replace(data, x=data.x * 0), epochs=1, scale_features=scaling)
+    assert result.loss == pytest.approx(math.log(4))
 
 
 def test_runs_on_the_back_end_asked_for(data):

@@ -1,0 +1,251 @@
+import json
+import math
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch.utils.data import DataLoader
+
+import svi_ext
+from svi_ext._comparison import compare
+from svi_ext._comparison._plan import Plan, grid_of_rates
+from svi_ext._comparison._result import summarise
+from svi_ext._comparison._statistics import margin
+from svi_ext._training._recipe import Recipe
+from svi_ext.data._generate import generate_citation_graph
+
+DATA = generate_citation_graph(
+    num_nodes=120, num_edges=600, hub_degree=20, num_features=9, num_classes=3
+)
+QUICK = {"metric": "error", "minimize": True, "epochs": 2, "seeds": 1, "rates": []}
+
+
+class Regression:
+    """Mini-batches from a loader, with noise from every global generator."""
+
+    x = torch.linspace(-1, 1, 24).view(12, 2)
+
+    def __init__(self, seed):
+        self.model = svi_ext.models.MLP(2, 5, 1, dropout=0.2)
+        self.start = self.model.layers[0].weight.tolist()
+        self.seen, self.rules = [], []
+
+    def batches(self):
+        return DataLoader(self.x, batch_size=3, shuffle=True)
+
+    def loss(self, batch):
+        batch = batch + 0.01 * (random.random() + np.random.rand())  # noqa: NPY002
+        self.seen.append(batch.tolist())
+        self.rules.append(self.model.layers[0].rule)
+        return self.error(batch)
+
+    def error(self, x):
+        return (self.model(x) - x[:, :1].abs()).square().mean()
+
+    def metrics(self):
+        return {"val_error": self.error(self.x / 2), "test_error": self.error(self.x / 3)}
+
+
+def test_a_seeds_runs_share_weights_and_batches_and_differ_in_their_rules():
+    tasks = []
+
+    def make_task(seed):
+        tasks.append(Regression(seed))
+        return tasks[-1]
+
+    states = random.getstate(), torch.get_rng_state().tolist()
+    result = compare(make_task, **QUICK | {"seeds": 2, "rates": [0.01]}, warm_start=0.375)
+    assert states == (random.getstate(), torch.get_rng_state().tolist())
+    rules = {"svi": 8, "backprop": 0, "warm_start": 3}  # SVI's steps, of 2 epochs of 4
+    by_seed = {}
+    for run, task in zip(result.runs, tasks[1:], strict=True):  # The first is the rehearsal.
+        assert task.rules == ["svi"] * rules[run["method"]] + ["backprop"] * (
+            8 - rules[run["method"]]
+        )
+        first = by_seed.setdefault(run["seed"], task)
+        assert (task.start, task.seen) == (first.start, first.seen)
+    assert by_seed[0].start != by_seed[1].start
+    assert by_seed[0].seen != by_seed[1].seen
+    assert len({run["history"][-1]["loss"] for run in result.runs}) == 12
+
+
+def test_a_graphs_runs_are_those_of_train(tmp_path):
+    train, val, test = torch.arange(120).split(40)
+    split = {"train_index": train, "val_index": val, "test_index": test}
+    data = svi_ext.data.GraphData(**vars(DATA) | split)
+    options, seen = {"epochs": 4, "hidden": 8, "norm": "batch"}, []
+    result = compare(
+        data, seeds=2, seed=3, rates=[0.1], out=tmp_path, on_run=seen.append, **options
+    )
+    assert seen == result.runs
+    methods = {"svi": {}, "backprop": {"rule": "backprop"}, "warm_start": {"warm_start": 0.1}}
+    for row in result.rows[3:]:
+        runs = [
+            svi_ext.train(data, seed=seed, lr=row["lr"], **options, **methods[row["method"]])
+            for seed in (3, 4)
+        ]
+        assert row["test"] == pytest.approx(np.mean([run.test_accuracy for run in runs]))
+        assert row["best_epoch"] == np.median([run.best_epoch for run in runs])
+    stored = json.loads((tmp_path / "comparison.json").read_text())
+    assert stored == {"format_version": 1, **vars(result)}
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        compare(data, out=tmp_path)
+
+
+def test_a_pyg_graph_is_not_taken_for_a_task_function():
+    pyg = pytest.importorskip("torch_geometric.data")
+    options = {"epochs": 1, "seeds": 1, "rates": [], "warm_start": None}
+    got = compare(pyg.Data(x=DATA.x, edge_index=DATA.edge_index, y=DATA.y), **options)
+    assert got.grid == compare(DATA, **options).grid
+
+
+def test_an_optimizer_of_ones_own_gets_each_model_with_its_rule_and_rate():
+    calls = []
+
+    def optimizer(model, lr):
+        calls.append((model.layers[0].rule, lr))
+        return torch.optim.RMSprop(model.parameters(), lr)
+
+    result = compare(Regression, **QUICK, optimizer=optimizer, lr=0.02, warm_start=0)
+    assert calls[1:] == [("svi", 0.02), ("backprop", 0.02)]
+    assert json.loads(json.dumps(result.settings))["optimizer"] == "custom"
+
+
+def test_divergence_is_a_result(tmp_path):
+    result = compare(Regression, **QUICK | {"rates": [0.01]}, lr=1e20, out=tmp_path)
+    assert [(row["lr"], row["diverged"]) for row in result.rows] == [(1e20, 1)] * 3 + [
+        (0.01, 0)
+    ] * 3
+    assert "1/1 diverged" in str(result)
+    assert "SVI diverged for at least one seed at 1e+20." in result.notes
+    assert "NaN" not in (tmp_path / "comparison.json").read_text()
+    assert "diverged" in str(compare(Regression, **QUICK, lr=1e20))
+
+
+def test_a_model_that_is_reused_is_refused():
+    task = Regression(0)
+    with pytest.raises(ValueError, match="their weights or batches differ"):
+        compare(lambda seed: task, **QUICK)
+
+
+def without_svi_layers(seed):
+    return SimpleNamespace(model=torch.nn.Linear(1, 1), batches=list, loss=abs, metrics=dict)
+
+
+@pytest.mark.parametrize(
+    ("problem", "options", "cause"),
+    [
+        (Regression, {}, "to give val_accuracy and test_accuracy.*gave val_error"),
+        (Regression, {"metric": "error"}, "pass minimize"),
+        (Regression, {"hidden": 8}, "no option 'hidden' for a task function"),
+        (Regression(0).model, {}, "a new model for each run"),
+        (lambda seed: torch.nn.Linear(1, 1), {}, "must return an object.*got Linear"),
+        (without_svi_layers, {}, "has no SVI layer"),
+        ("Cora", {}, "got str"),
+        (DATA, {"rule": "svi"}, "no option 'rule'"),
+        (DATA, {"seeds": 0}, "seeds must be at least 1"),
+        (DATA, {"rates": 0.1}, "rates must be a list"),
+        (DATA, {"rates": [0.1, math.nan]}, "positive numbers; got nan"),
+        (DATA, {"lr": 0}, "positive numbers; got 0"),
+        (DATA, {"target": 80}, "from 0 to 1; got 80"),
+        (DATA, {"overwrite": True}, "needs --out"),
+    ],
+)
+def test_a_mistake_is_named(problem, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        compare(problem, **options)
+
+
+def summary_of(curves, *, sign=1, target=None):
+    """`curves` maps (method, rate) to each seed's (val, test) by epoch; None has diverged."""
+    trials = [
+        {
+            "method": method,
+            "lr": lr,
+            "seed": seed,
+            "diverged": curve is None,
+            "history": [
+                {"epoch": n, "seconds": n / 4, "val_m": sign * val, "test_m": sign * test}
+                for n, (val, test) in enumerate(curve or [], 1)
+            ],
+        }
+        for (method, lr), seeds in curves.items()
+        for seed, curve in enumerate(seeds)
+    ]
+    recipe, rates = Recipe(lr=1, epochs=3), tuple(sorted({lr for _, lr in curves}))
+    plan = Plan(recipe=recipe, seeds=3, rates=rates, metric="m", minimize=sign < 0, target=target)
+    return summarise(plan, trials)
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["maximised", "minimised"])
+def test_validation_alone_chooses_the_epoch_the_rate_and_the_target(sign):
+    def seeds(val, tests):
+        return [[(0, 99), (val, test), (val - 1, 99)] for test in tests]
+
+    result = summary_of(
+        {
+            ("svi", 1): seeds(5, [50, 60, 70]),
+            ("svi", 2): seeds(8, [20, 31, 39]),
+            ("svi", 3): [*seeds(9, [90, 90]), None],
+            ("backprop", 1): seeds(4, [55, 50, 72]),
+            ("backprop", 2): seeds(6, [80, 80, 80]),
+            ("backprop", 3): seeds(7, [10, 20, 30]),
+        },
+        sign=sign,
+    )
+    shared, _, svi, backprop = result.rows
+    assert (svi["lr"], svi["test"], backprop["lr"], backprop["test"]) == (
+        2,
+        sign * 30,
+        3,
+        sign * 20,
+    )
+    assert (backprop["test_std"], result.target) == (10, sign * 7)
+    # The seeds' spread is as large as the difference, which only pairing can tell from noise.
+    assert (svi["difference"], svi["verdict"]) == (sign * 10, "better")
+    assert (shared["difference"], shared["verdict"]) == (sign * 1, "within noise")
+    assert (svi["epochs_to_target"], svi["seconds_to_target"], svi["reached_target"]) == (2, 0.5, 3)
+    assert (shared["epochs_to_target"], shared["reached_target"]) == (None, 0)
+    assert result.notes == [
+        "SVI beats backprop with each at its best rate.",
+        "The best rate for backprop, 3, is at the edge of the grid: try higher rates.",
+        "SVI diverged for at least one seed at 3.",
+    ]
+
+
+def test_a_seed_that_misses_the_target_counts_as_the_slowest():
+    early, late, never = ([(val, 0) for val in vals] for vals in ([9] * 3, [0, 0, 9], [0, 1, 2]))
+    result = summary_of(
+        {("svi", 1): [early, late, never], ("backprop", 1): [early, never, never]}, target=9
+    )
+    assert [(r["epochs_to_target"], r["reached_target"]) for r in result.rows] == [
+        (3, 2),
+        (None, 1),
+    ]
+    assert "3 (2/3)" in str(result)
+    for phrase in ("within the noise", "still improving", "No other rate"):
+        assert phrase in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 30, 1000])
+def test_the_margin_is_students(count):
+    differences = np.random.default_rng(count).normal(size=count)
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval(0.95)
+    assert margin(differences.tolist()) == pytest.approx((high - low) / 2, rel=1e-5)
+
+
+def test_the_grid_holds_the_shared_rate_once():
+    assert grid_of_rates(0.03, None) == (0.003, 0.009, 0.03, 0.09, 0.3)
+    assert grid_of_rates(0.3, np.array([1, 0.1 * 3, 1])) == (0.3, 1)
+
+
+def test_the_manuals_example_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "comparing.md").read_text()
+    example = page.split("## Any model")[1].split("```python")[1].split("```")[0]
+    exec(example.replace("epochs=10", "epochs=1"), {})
+    assert "best    warm start" in capsys.readouterr().out

@@ -1,0 +1,72 @@
+import csv
+import io
+import zipfile
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import svi_ext
+from svi_ext._runs import _workbook
+from svi_ext.data._generate import generate_citation_graph
+
+DATA = generate_citation_graph(
+    num_nodes=60, num_edges=300, hub_degree=10, num_features=5, num_classes=3
+)
+
+
+def read_csv(folder):
+    with (folder / "predictions.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def read_sheet(workbook, number=1):
+    """Text cells as strings, and the others as numbers."""
+    with zipfile.ZipFile(workbook) as archive:
+        sheet = ElementTree.fromstring(archive.read(f"xl/worksheets/sheet{number}.xml"))
+    return [
+        [(str if cell.get("t") == "inlineStr" else float)("".join(cell.itertext())) for cell in row]
+        for row in sheet.findall(".//{*}row")
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "squared_error"}, {"scale_features": "rows"}])
+def test_predictions_are_those_of_the_returned_model(tmp_path, options):
+    data = replace(DATA, y=DATA.y.index_fill(0, torch.tensor(4), -1))
+    result = svi_ext.train(data, epochs=5, out=tmp_path, **options)
+    x = data.x / data.x.abs().sum(1, keepdim=True) if "scale_features" in options else data.x
+    outputs = result.model(x, data.graph())
+    confidence, classes = (outputs if "loss" in options else outputs.softmax(1)).max(1)
+    rows = read_csv(tmp_path)
+    assert [int(row["id"]) for row in rows] == list(range(60))
+    assert [int(row["predicted"]) for row in rows] == classes.tolist()
+    assert [float(r["probability"]) for r in rows] == pytest.approx(confidence.tolist(), abs=1e-6)
+    assert (rows[4]["label"], rows[4]["split"]) == ("", "")
+    hits = [row["predicted"] == row["label"] for row in rows if row["split"] == "test"]
+    assert sum(hits) / len(hits) == result.test_accuracy
+
+
+def test_names_stay_text_and_none_runs_as_a_formula(tmp_path):
+    kept = ["007", "1e5", "MARCH1", "-3", "-", 'a,"b"\nc', "Zoë 東", " <&> "]
+    formulas = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=A1"]
+    ids = (*kept, *formulas, *(f"n{index}" for index in range(47)))
+    names = ("01", "=B2", "Théorie")
+    with pytest.warns(UserWarning, match="formulas"):
+        svi_ext.train(replace(DATA, node_ids=ids, class_names=names), epochs=1, out=tmp_path)
+    rows = read_csv(tmp_path)
+    assert [row["id"] for row in rows[:13]] == [*kept, *(f"'{name}" for name in formulas)]
+    assert {row["label"] for row in rows} == {"01", "'=B2", "Théorie"}
+    assert (tmp_path / "predictions.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    header, *cells = read_sheet(tmp_path / "predictions.xlsx")
+    assert header == list(rows[0])
+    assert [row[0] for row in cells] == list(ids)
+    assert [row[2] for row in cells] == [float(row["probability"]) for row in rows]
+    assert [row[3] for row in cells] == [names[index] for index in DATA.y]
+
+
+def test_a_workbook_takes_control_characters_and_more_rows_than_a_sheet(monkeypatch):
+    monkeypatch.setattr(_workbook, "_ROWS_PER_SHEET", 2)
+    book = io.BytesIO(_workbook.encode_workbook(["id"], [["a\x01"], ["_x0041_"], [3]]))
+    assert read_sheet(book, 1) == [["id"], ["a_x0001_"], ["_x005F_x0041_"]]
+    assert read_sheet(book, 2) == [["id"], [3]]
