@@ -12,12 +12,15 @@ from svi_ext import _backends
 
 pytest.register_assert_rewrite("support")
 
-_PLACEMENTS = [
-    (name, kind)
-    for name in _backends.NAMES
-    for kind in ("cpu", "cuda")
-    if _backends._ENTRIES[name].device_type in (kind, None)
-]
+
+def _placements():
+    """(back end, device type), and a third item for the form that automatic selection runs."""
+    kinds = {name: [entry.device_type] for name, entry in _backends._ENTRIES.items()}
+    kinds["reference"] = ["cpu", "cuda"]
+    if os.environ.get("TRITON_INTERPRET") == "1":  # as tests/kernels/test_interpreter.py sets it
+        kinds["triton"] = ["cpu"]
+    placements = [(name, kind) for name in kinds for kind in kinds[name]]
+    return [*placements, ("triton", *kinds["triton"], "cublas")]
 
 
 @pytest.fixture(scope="session")
@@ -34,11 +37,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=_PLACEMENTS, ids="-".join)
-def _placement(request):
-    name, kind = request.param
+@pytest.fixture(params=_placements(), ids="-".join)
+def _placement(request, monkeypatch):
+    name, kind, *with_cublas = request.param
     if kind == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if with_cublas:
+        monkeypatch.setattr(_backends.get(name), "_prefers_cublas", True)
     # This raises for a back end that failed to build, which must not pass for a skip.
     with svi_ext.use_backend(name):
         yield name, torch.device(kind, 0 if kind == "cuda" else None)
