@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from pathlib import Path
 from svi_ext.data._memory import check_fits
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 1 << 22
-_SAMPLE_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 14
 
 
 def read_lines(
@@ -26,19 +27,13 @@ def read_lines(
     chunks = _read_chunks(path, bytes_per_char, bytes_per_cell)
     head = next(chunks, b"")
     encoding = _evident_encoding(head) or fallback
-    pending = ""
+    newlines, pending = io.IncrementalNewlineDecoder(None, translate=True), ""
     for chunk in codecs.iterdecode(itertools.chain([head], chunks), encoding):
         if "\0" in chunk:
             raise ValueError(f"{path}: this is not a text file; save the table as CSV")
-        text = pending + chunk
-        # A chunk may end between the two halves of a CRLF.
-        held = "\r" if text.endswith("\r") else ""
-        if "\r" in text:
-            text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
-        *lines, pending = text.split("\n")
-        pending += held
+        *lines, pending = (pending + newlines.decode(chunk)).split("\n")
         yield from lines
-    yield from pending.split("\r")
+    yield from (pending + newlines.decode("", final=True)).split("\n")
 
 
 def _evident_encoding(head: bytes) -> str | None:

@@ -45,8 +45,11 @@ def save(rng, path, header, rows):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_any_form_loads_to_the_graph_it_was_written_from(tmp_path, seed):
+def test_any_form_loads_to_the_graph_it_was_written_from(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
+    if seed % 3 == 0:  # Seams everywhere, as in a large file.
+        monkeypatch.setattr("svi_ext.data._text._CHUNK_BYTES", 7)
+        monkeypatch.setattr("svi_ext.data._tables.table._BLOCK_CELLS", 40)
     count, width = rng.choice([9, 14, 40, 260]), rng.randint(1, 5)
     ids = list(map(rng.choice(ID_FORMS), rng.sample(range(5000), count)))
     classes = rng.choice(LABEL_SETS)
@@ -128,3 +131,9 @@ def test_accents_match_composed_or_not_and_ids_stay_as_written(tables):
 def test_marks_for_no_label(tables, labels, unlabelled, y):
     rows = "".join(f"{i},{label}\n" for i, label in enumerate(labels.split(), 1))
     assert load_graph(tables("id,label\n" + rows), unlabelled=unlabelled).y.tolist() == y
+
+
+def test_a_column_may_change_type_between_blocks(tables, monkeypatch):
+    monkeypatch.setattr("svi_ext.data._tables.table._BLOCK_CELLS", 1)
+    data = load_graph(tables("id,f,g,label\n1,True,1,a\n2,0.5,-2,b\n3,2,\u22123,a\n"))
+    assert data.x.tolist() == [[1, 1], [0.5, -2], [2, -3]]

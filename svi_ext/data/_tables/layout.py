@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import compress, islice
 from pathlib import Path
 
 from svi_ext.data._spelling import SPREADSHEET_ERRORS, is_number
@@ -31,9 +32,9 @@ def read_table(
         is_value: Whether a cell looks like data, as against a title or any column name.
     """
     lines, encoding = _decode(path)
-    rows = {number: line for number, line in enumerate(lines, 1) if line.strip(_BLANK)}
-    comments = {number: line for number, line in rows.items() if _COMMENT.match(line)}
-    separator = _find_separator([line for n, line in rows.items() if n not in comments] or lines)
+    rows, comments = _filled_rows(lines)
+    uncommented = (line for number, line in rows.items() if number not in comments)
+    separator = _find_separator(list(islice(uncommented, _SAMPLE_ROWS)) or lines)
     if len(comments) < len(rows) - 1 or any(_is_prose(line) for line in comments.values()):
         for number in comments:
             del rows[number]
@@ -72,26 +73,31 @@ def read_table(
 
     # Joined files repeat their header.
     header_line = rows.get(header_row or 0)
-    kept = [i for i in range(start, len(numbers)) if rows[numbers[i]] != header_line]
-    for i in kept:
-        if widths[i] != width:
-            raise ValueError(
-                f"{path}: row {numbers[i]} has {widths[i]} cell(s) where other rows have {width} "
-                f"(separated by {_SEPARATORS[separator]}); "
-                + ("is the file cut short?" if i == kept[-1] else "complete it or remove it")
-            )
+    body = list(rows.values())[start:]
+    numbers, widths = numbers[start:], widths[start:]
+    if header_line in body:
+        keep = [line != header_line for line in body]
+        body = list(compress(body, keep))
+        numbers, widths = list(compress(numbers, keep)), list(compress(widths, keep))
+    if widths.count(width) < len(widths):
+        number, count = next(row for row in zip(numbers, widths, strict=True) if row[1] != width)
+        raise ValueError(
+            f"{path}: row {number} has {count} cell(s) where other rows have {width} "
+            f"(separated by {_SEPARATORS[separator]}); "
+            + ("is the file cut short?" if number == numbers[-1] else "complete it or remove it")
+        )
     if encoding != _ENCODINGS[0]:
         notes.append(f"not UTF-8, so read as {encoding}")
-    ends_mid_row = bool(kept) and numbers[kept[-1]] == len(lines)
+    ends_mid_row = numbers[-1:] == [len(lines)]
     if ends_mid_row:
         notes.append("took the last row as whole, though no line break ends it")
-    form = f"{len(kept):,} rows separated by {_SEPARATORS[separator]}, {'a' if header else 'no'}"
+    form = f"{len(body):,} rows separated by {_SEPARATORS[separator]}, {'a' if header else 'no'}"
     table = Table(
         path=path,
         separator=separator,
         width=width,
-        lines=[rows[numbers[i]] for i in kept],
-        row_numbers=[numbers[i] for i in kept],
+        lines=body,
+        row_numbers=numbers,
         ends_mid_row=ends_mid_row,
         notes=[f"{form} header", *notes],
     )
@@ -108,6 +114,20 @@ def _decode(path: Path) -> tuple[list[str], str]:
         except UnicodeError:
             continue
     raise ValueError(f"{path}: the text is truncated or not in the encoding that it declares")
+
+
+def _filled_rows(lines: list[str]) -> tuple[_Rows, _Rows]:
+    """The rows that are not empty, and those of them that start like a comment."""
+    rows, comments = dict(enumerate(lines, 1)), {}
+    # The first character clears nearly every row, and there may be millions.
+    suspect = _BLANK + "#%/sS"
+    for number, line in enumerate(lines, 1):
+        if line[:1] in suspect:
+            if not line.lstrip(_BLANK):
+                del rows[number]
+            elif _COMMENT.match(line):
+                comments[number] = line
+    return rows, comments
 
 
 def _is_prose(comment: str) -> bool:
@@ -127,7 +147,8 @@ def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:
 
     pandas pads a short row with empty cells, so a truncated one would pass for unlabelled.
     """
-    if separator != " " and not any('"' in line for line in rows.values()):
+    is_padded = separator == " " and any("  " in line for line in rows.values())
+    if not (is_padded or any('"' in line for line in rows.values())):
         return [line.count(separator) + 1 for line in rows.values()]
     numbers, widths, done = list(rows), [], 0
     reader = csv.reader(
@@ -135,8 +156,9 @@ def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:
     )
     try:
         for cells in reader:
-            for number in numbers[done + 1 : reader.line_num]:
-                rows[numbers[done]] += "\n" + rows.pop(number)
+            if reader.line_num > done + 1:
+                for number in numbers[done + 1 : reader.line_num]:
+                    rows[numbers[done]] += "\n" + rows.pop(number)
             widths.append(len(cells))
             done = reader.line_num
     except csv.Error as error:

@@ -4,13 +4,17 @@ import csv
 import io
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 _SAMPLE_ROWS = 200
+_BLOCK_CELLS = 1 << 19
+_MAX_THREADS = 8
 
 
 def split_cells(line: str, separator: str) -> list[str]:
@@ -69,10 +73,11 @@ class Table:
         self, *, text: Sequence[int], numbers: Sequence[int] = (), decimal: str = "."
     ) -> pd.DataFrame:
         """Parse some columns. One in ``numbers`` has a numeric type only if all its cells do."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        step = _BLOCK_CELLS // self.width + 1
+
+        def parse(start: int) -> pd.DataFrame:
             return pd.read_csv(
-                io.BytesIO(self._body),
+                io.BytesIO("\n".join(self.lines[start : start + step]).encode()),
                 sep=self.separator,
                 names=range(self.width),
                 usecols=[*text, *numbers],
@@ -80,11 +85,12 @@ class Table:
                 decimal=decimal,
                 na_filter=False,  # NA is an id like any other.
                 skipinitialspace=True,
+                low_memory=False,
             )
 
-    @cached_property
-    def _body(self) -> bytes:
-        return "\n".join(self.lines).encode()
+        # pandas parses without the GIL, and blocks spare a second copy of the whole text.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
+            return pd.concat(pool.map(parse, range(0, len(self.lines), step)), ignore_index=True)
 
     @cached_property
     def _sample_rows(self) -> list[list[str]]:
