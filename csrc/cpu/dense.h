@@ -65,7 +65,7 @@ class PackedWeight {
 
 // Threads that a product of this many multiplications keeps busy.
 SVI_INLINE int useful_threads(int threads, int64_t rows, int64_t per_row) {
-  return max(min(min(threads, ceil_div(rows, kBlockRows)), rows * per_row / (8 * kTaskElements)),
+  return max(min(min(threads, ceil_div(rows, kBlockRows)), rows * per_row / (32 * kTaskElements)),
              1);
 }
 
@@ -80,7 +80,8 @@ void linear(Matrix x, Strided right, const void* bias, Activation activation, Ma
   const Blocks<S> inputs(threads, block_rows, depth), sums(threads, block_rows, width);
   Rows<S> offset(1, width);
   offset.fill(bias, 1, width);
-  const int64_t runs = min(blocks, 8 * threads);
+  // Long products are balanced as they go; short ones keep the backward's shares of rows.
+  const int64_t runs = x.rows * depth * width < 1 << 28 ? threads : min(blocks, 8 * threads);
 
   parallel_for(runs, threads, [&](int64_t run, int thread) {
     const int64_t end = min(blocks * (run + 1) / runs * kBlockRows, x.rows);

@@ -63,6 +63,12 @@ class Rows {
 template <class Body>
 void parallel_for(int64_t tasks, [[maybe_unused]] int threads, Body body) {
 #ifdef _OPENMP
+  if (tasks == threads && threads > 1) {
+    // Each thread gets the same share at every call, and finds its rows in its own cache.
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+    return;
+  }
   if (tasks > 1 && threads > 1) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());

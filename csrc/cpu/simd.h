@@ -204,6 +204,24 @@ SVI_INLINE void store(T* to, Vec<T> v, Count count = {}) {
   }
 }
 
+// A store to an aligned vector that goes past the caches, so that its line is not read first.
+// Other threads see it after `finish_uncached_stores`.
+template <class T>
+SVI_INLINE void store_uncached(T* to, Vec<T> v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) > 2) return _mm512_stream_ps((float*)to, bit_cast<__m512>(v));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) > 2) return _mm256_stream_ps((float*)to, bit_cast<__m256>(v));
+#endif
+  store(to, v);
+}
+
+SVI_INLINE void finish_uncached_stores() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // Calls body(column, count) for each vector of a row.
 template <class T, class Body>
 SVI_INLINE void for_vectors(int64_t width, Body body) {

@@ -11,6 +11,9 @@ namespace {
 constexpr int kTileVectors = 8;      // sums held in registers while a row's entries go by
 constexpr int kPrefetchLines = 300;  // the gathers' head start, which carries across row ends
 
+// A result this large has left the caches before anything reads it.
+constexpr int64_t kUncachedBytes = 32 << 20;
+
 // Many more runs than threads, handed out as threads come free, balance rows of any skew.
 inline RowRuns runs_of(const Csr& a, int64_t width) {
   return RowRuns(a.rows, width * (1 + a.offsets[a.rows] / max(a.rows, 1)) / 4, 1024);
@@ -30,18 +33,19 @@ class RowGatherer {
   RowGatherer(const Csr& a, int threads)
       : a_(a),
         offsets_(a.order ? threads : 0, kRows + 1),
-        columns_(a.order ? threads : 0, kEntries),
-        values_(a.order ? threads : 0, kEntries) {}
+        columns_(a.order ? threads : 0, kEntries + kChunk),
+        values_(a.order ? threads : 0, kEntries + kChunk) {}
 
   // At least one of the rows visited from `first` to `end`; its `order` gives their numbers.
   Csr gather(int thread, int64_t first, int64_t end) const {
     const S* values = static_cast<const S*>(a_.values);
     end = min(end, first + kRows);
     if (!a_.order) return {end - first, a_.offsets + first, a_.columns, values, nullptr};
+    const int64_t entries = a_.offsets[a_.rows];
     int64_t *offsets = offsets_[thread], rows = 0;
     for (; first + rows < end; ++rows) {
-      const int64_t ahead = a_.offsets[a_.order[min(first + rows + 8, a_.rows - 1)]];
-      __builtin_prefetch(a_.offsets + a_.order[min(first + rows + 24, a_.rows - 1)]);
+      const int64_t ahead = a_.offsets[a_.order[min(first + rows + 16, a_.rows - 1)]];
+      __builtin_prefetch(a_.offsets + a_.order[min(first + rows + 40, a_.rows - 1)]);
       prefetch(a_.columns + ahead, 64);
       prefetch(values + ahead, 64);
       const int64_t* bounds = a_.offsets + a_.order[first + rows];
@@ -50,15 +54,26 @@ class RowGatherer {
         if (rows == 0) return {1, bounds, a_.columns, values, a_.order + first};  // a hub, in place
         break;
       }
-      __builtin_memcpy(columns_[thread] + offsets[rows], a_.columns + bounds[0], count * 4);
-      __builtin_memcpy(values_[thread] + offsets[rows], values + bounds[0], count * sizeof(S));
+      const bool has_slack = bounds[1] + kChunk <= entries;
+      copy(a_.columns + bounds[0], columns_[thread] + offsets[rows], count, has_slack);
+      copy(values + bounds[0], values_[thread] + offsets[rows], count, has_slack);
       offsets[rows + 1] = offsets[rows] + count;
     }
     return {rows, offsets, columns_[thread], values_[thread], a_.order + first};
   }
 
  private:
-  static constexpr int64_t kRows = 512, kEntries = 4096;
+  static constexpr int64_t kRows = 512, kEntries = 4096, kChunk = 16;
+
+  // Whole chunks, where they may overshoot: an exact copy would mispredict on each row's length.
+  template <class Item>
+  static SVI_INLINE void copy(const Item* from, Item* to, int64_t count, bool has_slack) {
+    if (!has_slack) return void(__builtin_memcpy(to, from, count * sizeof(Item)));
+    for (int64_t done = 0; done < count; done += kChunk) {
+      __builtin_memcpy(to + done, from + done, kChunk * sizeof(Item));
+    }
+  }
+
   const Csr& a_;
   const Rows<int64_t> offsets_;
   const Rows<int32_t> columns_;
@@ -75,6 +90,7 @@ struct Tile {
   const Sum<T>* bias;
   Activation activation;
   bool accumulate;
+  bool uncached;  // the result is large, and its rows are whole cache lines
 };
 
 template <class T>
@@ -97,12 +113,13 @@ void aggregate_tile(const Csr a, const Tile<T> tile, Count last) {
   const int64_t final_entry = a.offsets[a.rows] - 1;
   const int64_t last_byte = tile.width * sizeof(T) - 1;
   const bool plain = !tile.bias && !tile.accumulate && tile.activation == Activation::kNone;
+  const bool uncached = plain && tile.uncached;
   const auto target_of = [&](int64_t row) {
     return tile.out + (a.order ? a.order[row] : row) * tile.out_stride;
   };
 
   for (int64_t row = 0; row < a.rows; ++row) {
-    if (a.order) prefetch(target_of(min(row + 3, a.rows - 1)), kBytes);
+    if (a.order && !uncached) prefetch(target_of(min(row + 3, a.rows - 1)), kBytes);
     Vec<T> sums[Vectors] = {};
     for (int64_t entry = a.offsets[row], end = a.offsets[row + 1]; entry < end; ++entry) {
       const T* ahead = tile.x + a.columns[min(entry + kAhead, final_entry)] * tile.x_stride;
@@ -118,6 +135,11 @@ void aggregate_tile(const Csr a, const Tile<T> tile, Count last) {
     }
 
     T* target = target_of(row);
+    if (uncached) {
+#pragma GCC unroll 16
+      for (int v = 0; v < Vectors; ++v) store_uncached(target + v * kLanesT, sums[v]);
+      continue;
+    }
     if (plain) {
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors - 1; ++v) store(target + v * kLanesT, sums[v]);
@@ -149,6 +171,10 @@ void aggregate(Csr a, Matrix x, int64_t batches, const void* bias, Activation ac
   Rows<Sum<T>> offset(1, width);
   offset.fill(bias, 1, width);
   if (runs.count == 1 && out.rows * width < kTaskElements) threads = 1;
+  const int64_t row_bytes = width * sizeof(T);
+  const bool uncached =
+      sizeof(T) > 2 && out.rows * row_bytes >= kUncachedBytes &&
+      (reinterpret_cast<uintptr_t>(out.data) | row_bytes | out.stride * sizeof(T)) % 64 == 0;
 
   parallel_for(batches * runs.count, threads, [&](int64_t task, int thread) {
     const int64_t batch = task / runs.count, run = task % runs.count;
@@ -159,10 +185,11 @@ void aggregate(Csr a, Matrix x, int64_t batches, const void* bias, Activation ac
       for (int64_t c = 0; c < width; c += kTile) {
         aggregate_narrow_tile<kTileVectors, T>(
             part, {source + c, target + c, x.stride, out.stride, int(min(kTile, width - c)),
-                   bias ? offset[0] + c : nullptr, activation, accumulate});
+                   bias ? offset[0] + c : nullptr, activation, accumulate, uncached});
       }
       first += part.rows;
     }
+    if (uncached) finish_uncached_stores();
   });
 }
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from svi_ext._backends.cpp import CppBackend
 
 _ABSENT = (0, 0, 0, 0)
-_MOST_ELEMENTS = 1 << 17  # of a matrix; larger results come from the buffer pool
+_MOST_ELEMENTS = 1 << 19  # of a matrix; larger results come from the buffer pool
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.compare import assert_close
 from support.matrices import csr
 
 import svi_ext
@@ -53,6 +54,18 @@ def test_results_do_not_depend_on_the_thread_count(kernels):
         torch.set_num_threads(before)
     for other in results[1:]:
         assert all(map(torch.equal, results[0], other))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_result_that_is_stored_past_the_caches_is_right(kernels, dtype):
+    """Over 32 MB, in rows of whole cache lines but not of whole tiles, visited out of order."""
+    nodes, width = 20_011, 27 * 64 // dtype.itemsize
+    columns, values = torch.randint(50, (nodes, 3)), torch.randn(nodes, 3, dtype=dtype)
+    matrix = csr(3 * torch.arange(nodes + 1), columns.flatten().int(), values.flatten())
+    matrix = matrix._replace(order=torch.randperm(nodes).to(matrix.order.dtype))
+    x = torch.randn(50, width, dtype=dtype)
+    dense = torch.zeros(nodes, 50, dtype=torch.float64).scatter_add_(1, columns, values.double())
+    assert_close(kernels.aggregate(x, 1, None, None, matrix), dense @ x.double())
 
 
 def test_python_threads_can_run_kernels_at_once():
