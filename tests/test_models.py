@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from svi_ext import Graph, set_rule
 from svi_ext._activations import ACTIVATIONS
+from svi_ext._backends import ops
 from svi_ext.functional._layer import transforms_first
 from svi_ext.models import GCN, MLP
 
@@ -146,3 +148,23 @@ def test_a_bad_option_is_named(option, num_layers):
 def test_a_model_needs_a_layer():
     with pytest.raises(ValueError, match="num_layers must be at least 1"):
         GCN(7, 9, 3, num_layers=0)
+
+
+def test_evaluation_keeps_nothing_for_a_backward(monkeypatch):
+    """Each layer's intermediates are gone before the next layer starts."""
+    model = GCN(5, 7, 3, num_layers=4, norm="batch", output_activation="softmax").eval()
+    graph = Graph.from_edge_index(torch.randint(20, (2, 60)), 20)
+    products, alive, linear = [], [], ops.linear
+
+    def recording_linear(*arguments):
+        products.append(weakref.ref(product := linear(*arguments)))
+        return product
+
+    monkeypatch.setattr(ops, "linear", recording_linear)
+    for layer in model.layers:
+        layer.register_forward_hook(lambda *_: alive.append(sum(p() is not None for p in products)))
+    with torch.no_grad():
+        model(torch.randn(20, 5), graph)
+    assert alive == [0, 0, 0, 0]
+    model(torch.randn(20, 5), graph)
+    assert alive[4:7] == [1, 2, 3]

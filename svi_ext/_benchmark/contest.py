@@ -23,6 +23,7 @@ _BOOTSTRAP = (
 )
 _ROUND_SECONDS = 0.2  # a shorter step is repeated for this long, and timed as a whole
 _SETTLE_SECONDS = 0.03  # lets the last contestant's idle threads stop spinning
+_CANCELLED = 1e-5  # of the largest direction; float32 sums leave about this much of a zero
 
 
 class Contestant:
@@ -110,11 +111,15 @@ def check_agreement(
     want: Mapping[str, Tensor],
     tolerance: Callable[[str], float],
 ) -> float:
-    """The largest max|got - want| / max|want| over the tensors of `want`; raises past `tolerance`."""
+    """The largest max|got - want| / max|want| among `want`'s tensors; raises past `tolerance`."""
+    scales = {name: float(wanted.abs().max()) for name, wanted in want.items()}
+    directions = max((scales[name] for name in want if name != "output"), default=0.0)
     largest = 0.0
-    for name, wanted in want.items():
-        error = float((got[name].double() - wanted.double()).abs().max())
-        scale = float(wanted.abs().max())
+    for name, scale in scales.items():
+        error = float((got[name].double() - want[name].double()).abs().max())
+        # On a regular graph a later norm cancels a direction, and leaves rounding with no scale.
+        if name != "output" and scale < _CANCELLED * directions:
+            scale = directions
         if not error <= tolerance(name) * scale:  # NaN included
             raise RuntimeError(
                 f"{who} disagree in {name}, by {error:.1e} in {scale:.1e}, so they were not timed"

@@ -1,6 +1,6 @@
 """The best GCN backprop that stock PyTorch allows. It shares no code with our layers."""
 
-import time
+import timeit
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,18 +33,27 @@ def normalised_csr(
         return csr(targets, sources), csr(sources, targets)
 
 
+def bag_product(matrix: Tensor, x: Tensor) -> Tensor:
+    """`matrix @ x` as weighted bags of embeddings, which has kernels of its own."""
+    return nn.functional.embedding_bag(
+        matrix.col_indices(),
+        x,
+        matrix.crow_indices(),
+        mode="sum",
+        per_sample_weights=matrix.values(),
+        include_last_offset=True,
+    )
+
+
 def _fastest_product(matrix: Tensor, width: int) -> Callable[[Tensor, Tensor], Tensor]:
-    forms: list[Callable[[Tensor, Tensor], Tensor]] = [torch.sparse.mm]
-    if matrix.device.type != "cpu":  # `reduce` exists on the CPU alone
-        return forms[0]
-    forms.append(lambda a, x: torch.sparse.mm(a, x, "sum"))
-    x = torch.ones(matrix.shape[1], width)
+    forms: list[Callable[[Tensor, Tensor], Tensor]] = [torch.sparse.mm, bag_product]
+    if matrix.is_cpu:  # `reduce` exists on the CPU alone
+        forms.append(lambda a, x: torch.sparse.mm(a, x, "sum"))
+    x = torch.ones(matrix.shape[1], width, device=matrix.device)
 
     def seconds(form: Callable[[Tensor, Tensor], Tensor]) -> float:
-        form(matrix, x)
-        start = time.perf_counter()
-        form(matrix, x)
-        return time.perf_counter() - start
+        # Reading an element waits for a GPU. The first call warms up.
+        return min(timeit.repeat(lambda: form(matrix, x)[0, 0].item(), number=1, repeat=3))
 
     return min(forms, key=seconds)
 

@@ -1,0 +1,94 @@
+"""`svi-ext bench` and `svi_ext.benchmark`: what they report and refuse, never how fast."""
+
+import json
+import os
+
+import pytest
+import torch
+from support.compare import assert_close
+
+import svi_ext
+from svi_ext._benchmark import steps, stock
+from svi_ext._benchmark.contest import Contestant, check_agreement
+from svi_ext._cli import _bench, main
+from svi_ext.data import GraphData
+
+
+@pytest.fixture
+def data():
+    edge_index = torch.randint(61, (2, 300))
+    return GraphData(edge_index=edge_index, x=torch.randn(61, 7), y=torch.arange(61) % 3)
+
+
+@pytest.mark.slow
+def test_the_command_reports_and_plots_the_users_graph(tmp_path, capsys):
+    """A ring, on which some directions are zero but for rounding."""
+    (tmp_path / "edges.csv").write_text("".join(f"{i},{(i + 1) % 30}\n" for i in range(30)))
+    rows = (f"{i},{i % 7},{i * i % 5},{i % 3}\n" for i in range(30))
+    (tmp_path / "nodes.csv").write_text("id,a,b,label\n" + "".join(rows))
+    plot = tmp_path / "chart.png"
+    options = f"--layers 3 --hidden 9 --threads 1 --rounds 2 --json --plot {plot}"
+    assert main(["bench", "--data", str(tmp_path), *options.split()]) == 0
+
+    report = json.loads(capsys.readouterr().out)
+    assert (report["format_version"], report["machine"]["backend"]) == (1, "cpp")
+    workload = report["workload"]
+    assert (workload["num_nodes"], workload["widths"], workload["threads"]) == (30, [2, 9, 9, 3], 1)
+    assert 0 < report["largest_difference"] < 1e-4  # 0 would be a back end against itself
+    assert list(report["contestants"]) == ["svi", "backprop", "autograd"]
+    table = _bench.render(report)
+    for row in report["contestants"].values():
+        assert 0 < row["min_seconds"] <= row["seconds"] <= row["max_seconds"]
+        assert row["rounds"] == 2
+        assert row["speedup"] == report["contestants"]["autograd"]["seconds"] / row["seconds"]
+        assert f"{row['speedup']:.2f}x" in table
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ({"layers": 0}, "layers"),
+        ({"hidden": -1}, "hidden"),
+        ({"rounds": 0}, "rounds"),
+        ({"threads": 0}, "threads"),
+        ({"norm": "layer"}, "norm"),
+        ({"dropout": 1.5}, "dropout"),
+        ({"device": "cuda:99"}, "cuda:99"),
+    ],
+)
+def test_bad_options_are_named(data, option, cause):
+    with pytest.raises(ValueError, match=cause):
+        svi_ext.benchmark(data, **option)
+
+
+@pytest.mark.parametrize("name", ["chart.txt", "absent/chart.png"])
+def test_a_plot_that_cannot_be_saved_is_refused_before_the_timing(name, tmp_path, capsys):
+    assert main(["bench", "--plot", str(tmp_path / name)]) != 0
+    assert "--plot must" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", [1.01, float("nan")])
+def test_contestants_that_disagree_are_not_timed(wrong):
+    want = {"output": torch.tensor([2.0, 1.0])}
+    close, far = ({"output": torch.tensor([2.0, value])} for value in (1 + 2**-10, wrong))
+    assert check_agreement("a and b", close, want, lambda _: 1e-3) == 2**-11
+    with pytest.raises(RuntimeError, match="a and b disagree in output"):
+        check_agreement("a and b", far, want, lambda _: 1e-3)
+
+
+def test_a_contestant_that_dies_is_named():
+    with pytest.raises(RuntimeError, match="quitter failed: its process ended with status 3"):
+        Contestant("quitter", os._exit, {"status": 3}, device=torch.device("cpu"), threads=1)
+
+
+def test_the_stock_peer_does_the_same_work_as_our_backprop_rule(data, monkeypatch):
+    """On a directed graph with loops and duplicates, by the form that large graphs choose."""
+    monkeypatch.setattr(stock, "_fastest_product", lambda *_: stock.bag_product)
+    inputs = data.x, data.y, data.edge_index, steps.initial_weights(7, 11, 3, 3)
+    ours, theirs = steps.ours(*inputs, rule="backprop"), steps.stock(*inputs)
+    for _ in range(2):  # the second step shows the update too
+        got, want = ours(), theirs()
+        assert got.keys() == want.keys()
+        for name in want:
+            assert_close(got[name], want[name], name=name)
