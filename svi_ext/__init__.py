@@ -7,6 +7,7 @@ layers below stays true.
 from svi_ext import data, functional, models, nn, optim
 from svi_ext._backends import backend_for, use_backend
 from svi_ext._benchmark.run import benchmark
+from svi_ext._comparison import compare
 from svi_ext._graph import Graph
 from svi_ext._training import train
 from svi_ext._version import __version__
@@ -19,6 +20,7 @@ __all__ = [
     "aggregate",
     "backend_for",
     "benchmark",
+    "compare",
     "data",
     "functional",
     "models",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from svi_ext._backends import variant_for, ops
+from svi_ext._backends import ops, variant_for
 from svi_ext._checks import check_features
 from svi_ext._graph import Adjacency, Graph
 from svi_ext.functional._common import as_matrix, count_batches, refuse_double_backward, shaped_like

@@ -42,6 +42,32 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return None
 
 
+def as_operand(x: Tensor, weight: Tensor) -> Tensor:
+    """`x` in the dtype of its product with `weight`."""
+    lowered = autocast_dtype(x)
+    if lowered is not None and weight.dtype != torch.float64:
+        return x.to(lowered)
+    if x.dtype != weight.dtype:
+        raise TypeError(
+            f"x is {x.dtype} but the layer's weight is {weight.dtype}; "
+            "convert one with .to(), or use torch.autocast"
+        )
+    return x
+
+
+def check_per_feature(x: Tensor, weight: Tensor, tensors: dict[str, Tensor | None]) -> None:
+    """Checks that all share a device, and that `tensors` have one entry for each output feature."""
+    check_device("x", x.device, "the layer's weight", weight.device)
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_device("x", x.device, f"the layer's {name}", tensor.device)
+            if tensor.shape != weight.shape[:1]:
+                raise ValueError(
+                    f"the layer's {name} must have shape [{weight.shape[0]}]; "
+                    f"got {list(tensor.shape)}"
+                )
+
+
 def refuse_double_backward() -> None:
     # `once_differentiable` is not enough: it lets a gradient penalty come back detached.
     if torch.is_grad_enabled():

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from svi_ext._activations import ACTIVATIONS
-from svi_ext._backends import variant_for, ops
+from svi_ext._backends import ops, variant_for
 from svi_ext._backends.primitives import Tail, sum_dtype
-from svi_ext._checks import check_device
 from svi_ext._graph import Adjacency, Graph
 from svi_ext.functional import _norm
 from svi_ext.functional._common import (
     as_matrix,
-    autocast_dtype,
+    as_operand,
+    check_per_feature,
     count_batches,
     refuse_double_backward,
     shaped_like,
@@ -146,14 +146,9 @@ class _Layer(torch.autograd.Function):
         d_x = d_weight = d_bias = d_gamma = d_beta = d_values = means = None
         if norm is not None or (needs.bias and (call.transform_first or not needs.weight)):
             sums = ops.cotangent_sums(backend, grad, u, *tail)  # [4, F]: G, G Uh, M, M Uh
-            d_beta, d_gamma = (sums[0], sums[1]) if skip else (sums[2], sums[3])
-            if norm is None:
-                d_bias = d_beta
-            elif call.fixed_moments is not None:
-                d_bias = d_beta * norm[1] * norm[2]
-            else:
-                d_bias = torch.zeros_like(d_beta)  # the batch's mean removes the bias
-                means = _norm.batch_means(sums, grad.shape[0])
+            d_bias, d_gamma, d_beta, means = _norm.parameter_directions(
+                sums, norm, grad.shape[0], skip=skip, fixed=call.fixed_moments is not None
+            )
 
         if call.adjacency is not None and call.transform_first:
             matrix, transposed = call.adjacency
@@ -202,15 +197,7 @@ def _check_parameters(
             f"x must have shape [..., {weight.shape[1]}], the layer's input features; "
             f"got {list(shape)}"
         )
-    check_device("x", x.device, "the layer's weight", weight.device)
-    for name, tensor in per_feature.items():
-        if tensor is not None:
-            check_device("x", x.device, f"the layer's {name}", tensor.device)
-            if tensor.shape != weight.shape[:1]:
-                raise ValueError(
-                    f"the layer's {name} must have shape [{weight.shape[0]}]; "
-                    f"got {list(tensor.shape)}"
-                )
+    check_per_feature(x, weight, per_feature)
 
 
 def fused_layer(
@@ -232,14 +219,7 @@ def fused_layer(
     gamma, beta = (None, None) if norm is None else (norm.weight, norm.bias)
     shape = x.shape if sparse_x is None else (x.shape[0], sparse_x.num_columns)
     _check_parameters(x, shape, weight, {"bias": bias, **({} if norm is None else norm.tensors())})
-    lowered = autocast_dtype(x)
-    if lowered is not None and weight.dtype != torch.float64:
-        x = x.to(lowered)
-    elif x.dtype != weight.dtype:
-        raise TypeError(
-            f"x is {x.dtype} but the layer's weight is {weight.dtype}; "
-            "convert one with .to(), or use torch.autocast"
-        )
+    x = as_operand(x, weight)
     batches = 1 if graph is None else count_batches(x, graph)
     adjacency, values = (None, None) if graph is None else graph._adjacency(x.dtype)
     rows = as_matrix(x)

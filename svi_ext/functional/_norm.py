@@ -47,6 +47,19 @@ def batch_means(sums: Tensor, rows: int) -> Tensor:
     return sums / rows
 
 
+def parameter_directions(
+    sums: Tensor, norm: Tensor | None, rows: int, *, skip: bool, fixed: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """`db`, `dgamma`, `dbeta`, and the `means` that `cotangents` takes, from `cotangent_sums`."""
+    d_beta, d_gamma = (sums[0], sums[1]) if skip else (sums[2], sums[3])
+    if norm is None:
+        return d_beta, d_gamma, d_beta, None
+    if fixed:
+        return d_beta * norm[1] * norm[2], d_gamma, d_beta, None
+    # The batch's mean removes the bias.
+    return torch.zeros_like(d_beta), d_gamma, d_beta, batch_means(sums, rows)
+
+
 def coefficients(moments: Tensor, eps: float, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
     """[4, F], for `Tail.norm`."""
     mean = moments[0]

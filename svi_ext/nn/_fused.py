@@ -1,6 +1,7 @@
 """What the fused layers share: the norm, activation and dropout that follow their product."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 
 import torch
@@ -12,6 +13,8 @@ from svi_ext._graph import Adjacency, Graph
 from svi_ext.functional._layer import fused_layer
 from svi_ext.functional._norm import BatchNorm
 from svi_ext.nn._rule import RuledLayer
+
+NormModule = nn.BatchNorm1d | nn.BatchNorm2d
 
 
 def check_tail(activation: str | None, norm: str | None, dropout: float) -> None:
@@ -43,37 +46,42 @@ class FusedLayer(RuledLayer):
         self, x: Tensor, weight: Tensor, graph: Graph | None, sparse_x: Adjacency | None = None
     ) -> Tensor:
         check_tail(self.activation, None, self.dropout)  # users may change both between steps
-        norm = self.norm
+        if self.norm is not None and not isinstance(self.norm, nn.BatchNorm1d):
+            kind = type(self.norm).__name__
+            raise TypeError(f"a fused layer's norm must be a BatchNorm1d; got {kind}")
         y, moments = fused_layer(
             x,
             weight,
             self.bias,
             graph=graph,
             sparse_x=sparse_x,
-            norm=None if norm is None else _read_norm(norm, x),
+            norm=read_norm(self.norm, x.shape),
             activation=self.activation,
             dropout=float(self.dropout) if self.training else 0.0,
             rule=self._rule,
         )
-        if norm is not None and moments is not None and norm.training and norm.track_running_stats:
-            _track(norm, moments, math.prod(x.shape[:-1]))
+        track(self.norm, moments, x.shape)
         return y
 
 
-def _read_norm(norm: nn.Module, x: Tensor) -> BatchNorm:
-    if not isinstance(norm, nn.BatchNorm1d):
-        raise TypeError(f"a fused layer's norm must be a BatchNorm1d; got {type(norm).__name__}")
+def read_norm(norm: NormModule | None, shape: Sequence[int]) -> BatchNorm | None:
+    """The norm's settings for a batch of this shape, whose last dimension is the features."""
+    if norm is None:
+        return None
     if not norm.training and norm.running_mean is not None:
         return BatchNorm(norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps)
-    if math.prod(x.shape[:-1]) == 1:
+    if math.prod(shape[:-1]) == 1:
         raise ValueError(
-            f"batch norm needs more than one row in training; got x of shape {list(x.shape)}"
+            f"batch norm needs more than one row in training; got a batch of shape {list(shape)}"
         )
     return BatchNorm(norm.weight, norm.bias, None, None, norm.eps)
 
 
-def _track(norm: nn.BatchNorm1d, moments: Tensor, rows: int) -> None:
-    """Updates the running statistics as `BatchNorm1d` does."""
+def track(norm: NormModule | None, moments: Tensor | None, shape: Sequence[int]) -> None:
+    """Updates the running statistics as torch's batch norms do."""
+    if norm is None or moments is None or not (norm.training and norm.track_running_stats):
+        return
+    rows = math.prod(shape[:-1])
     mean, variance, batches = norm.running_mean, norm.running_var, norm.num_batches_tracked
     if mean is None or variance is None or batches is None:
         return

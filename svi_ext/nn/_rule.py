@@ -1,12 +1,13 @@
 """The choice between the SVI direction and the true gradient."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from svi_ext._checks import check_choice
 
 RULES = ("svi", "backprop")
+CONVERTED_RULE = "_svi_rule"  # the attribute in which a converted model's modules keep theirs
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -14,6 +15,7 @@ class RuledLayer(nn.Module):
     """A layer that `set_rule` reaches."""
 
     _rule = "svi"
+    activation: Any  # None where the layer has none
 
     @property
     def rule(self) -> str:
@@ -26,13 +28,20 @@ def set_rule(model: _Model, rule: str) -> _Model:
 
     "svi" gives parameters the SVI direction; "backprop" gives them the true gradient, on the same
     kernels. A backward pass uses the rule of its forward pass. The rule is not in `state_dict`.
+    In a converted model, any submodule can be given its own rule.
     """
     check_choice("rule", rule, RULES)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     layers = [module for module in model.modules() if isinstance(module, RuledLayer)]
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} has no SVI layer, so it has no rule to set")
+    converted = [module for module in model.modules() if CONVERTED_RULE in vars(module)]
+    if not layers and not converted:
+        raise ValueError(
+            f"this {type(model).__name__} has no SVI layer, so it has no rule to set; "
+            "svi_ext.convert finds the layers of an ordinary model"
+        )
     for layer in layers:
         layer._rule = rule
+    for module in converted:
+        setattr(module, CONVERTED_RULE, rule)
     return model

@@ -1,0 +1,151 @@
+"""`SVIConv2d` against stock modules in float64, under Algorithm 1."""
+
+import copy
+
+import pytest
+import torch
+from support import oracle
+from support.compare import assert_all_close, assert_close
+from support.examples import NORMS, RULES, features, prepared
+from support.steps import linear_loss, results, step
+from torch import nn
+
+import svi_ext
+from svi_ext._algorithm1 import Layer, svi_directions
+from svi_ext.nn import SVIConv2d
+
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+
+
+def layer_of(device, *sizes, dtype=torch.float64, norm=None, **options):
+    layer = SVIConv2d(*(sizes or (4, 6, 3)), norm=norm and "batch", **options)
+    if norm:
+        layer.norm.train(norm == "train")
+    return prepared(layer, device, dtype)
+
+
+def image(device, layout="contiguous", shape=(3, 4, 7, 5), dtype=torch.float64):
+    x = features(*shape, device=device, dtype=dtype).detach()
+    return x.to(memory_format=LAYOUTS[layout]).requires_grad_()
+
+
+def expected(layer, x, mask=1):
+    def parts(twin):
+        def phi(z):
+            return oracle.ACTIVATIONS[twin.activation](z.movedim(-3, -1)).movedim(-1, -3)
+
+        norm = twin.norm or nn.Identity()
+        return Layer(lambda x: norm(nn.Conv2d.forward(twin, x)), phi, list(twin.parameters()))
+
+    twin, spare, x = oracle.twin_of(layer), oracle.twin_of(layer), oracle.leaf_like(x)
+    y = parts(twin).phi(parts(twin).g(x)) * mask
+    linear_loss(y).backward()
+    if layer.rule == "svi":
+        directions = svi_directions([parts(spare)], x, lambda y: linear_loss(y * mask))
+        for theta, same in zip(twin.parameters(), spare.parameters(), strict=True):
+            theta.grad = directions.get(same)
+    return results(twin, y, x=x)
+
+
+def check(layer, x, **options):
+    want = expected(layer, x)
+    assert_all_close(step(layer, x, **options), want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("norm", NORMS)
+def test_every_activation_and_rule(device, layout, norm):
+    for activation in oracle.ACTIVATIONS:
+        layer, x = layer_of(device, activation=activation, norm=norm), image(device, layout)
+        for rule in RULES:
+            check(svi_ext.set_rule(layer, rule), x)
+        assert layer(x).is_contiguous(memory_format=LAYOUTS[layout])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (2, 1), "padding": (1, 2), "bias": False},
+        {"dilation": 2, "padding": 2, "groups": 2},
+        {"padding": "same"},
+        {"padding": "valid"},
+        {"padding": 1, "padding_mode": "reflect"},
+        {"padding": "same", "padding_mode": "circular"},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_arguments_of_conv2d(device, options):
+    for layout in LAYOUTS:
+        layer = layer_of(device, 4, 6, (2, 3), activation="elu", norm="train", **options)
+        check(layer, image(device, layout))
+
+
+def test_float32_odd_shapes_and_frozen_parameters(device):
+    dtype = torch.float32
+    for shape in [(1, 1, 4, 6), (5, 1, 3, 3), (2, 1, 3, 9)]:
+        layer = layer_of(device, 1, 3, 3, activation="tanh", norm="train", dtype=dtype)
+        check(layer, image(device, shape=shape, dtype=dtype))
+    layer = layer_of(device, activation="tanh", dtype=dtype)
+    check(layer, features(4, 5, 7, device=device, dtype=dtype))
+    check(layer, image(device, dtype=dtype).detach().transpose(2, 3))
+    layer.weight.requires_grad_(False)
+    check(layer, image(device, dtype=dtype))
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_empty_batch(device, norm):
+    layer = layer_of(device, activation="relu", norm=norm)
+    got = step(layer, image(device, shape=(0, 4, 7, 5)))
+    assert got["output"].shape == (0, 6, 5, 3)
+    assert not got["weight.grad"].any()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dropout_comes_after_the_activation(device, layout):
+    layer, x = layer_of(device, activation="sigmoid", dropout=0.5), image(device, layout)
+    got = step(layer, x)
+    kept = got["output"].cpu() != 0
+    assert 0.35 < kept.double().mean() < 0.65
+    assert_all_close(got, expected(layer, x, mask=2 * kept))
+    assert layer.eval()(x).all()
+
+
+def test_autocast_gives_float32_directions(device):
+    layer = layer_of(device, activation="tanh", norm="train", dtype=torch.float32)
+    x = image(device, dtype=torch.float32)
+    want = expected(layer, x)
+    got = step(layer, x, forward=torch.autocast(device.type, torch.bfloat16)(layer))
+    assert (got["output"].dtype, got["weight.grad"].dtype) == (torch.bfloat16, torch.float32)
+    assert_all_close(got, want, 0.04)
+
+
+def test_it_compiles_whole():
+    layer = layer_of("cpu", activation="relu", norm="train", padding=1)
+    check(layer, image("cpu"), forward=torch.compile(layer, fullgraph=True, backend="aot_eager"))
+
+
+def test_it_starts_and_loads_as_conv2d_does():
+    torch.manual_seed(1)
+    stock = nn.Conv2d(4, 6, 3, 2, 1)
+    torch.manual_seed(1)
+    layer = SVIConv2d(4, 6, 3, 2, 1, activation=None)
+    assert torch.equal(layer.weight, stock.weight)
+    layer.load_state_dict(stock.state_dict())
+    x = torch.randn(2, 4, 5, 5)
+    assert_close(copy.deepcopy(layer)(x), stock(x))
+
+
+def test_bad_input_is_named():
+    layer = SVIConv2d(4, 6, 3, activation="relu", norm="batch")
+    for x, error, message in [
+        (torch.ones(2, 5, 7, 7), ValueError, r"\[N, 4, H, W\]"),
+        (torch.ones(4, 7, 7), ValueError, r"\[N, 4, H, W\]"),
+        (torch.ones(1, 4, 3, 3), ValueError, "more than one row"),
+        (torch.ones(2, 4, 7, 7).double(), TypeError, "float64"),
+    ]:
+        with pytest.raises(error, match=message):
+            layer(x)
+    assert layer.norm.num_batches_tracked == 0
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(layer(torch.ones(2, 4, 7, 7)).sum(), layer.weight, create_graph=True)
