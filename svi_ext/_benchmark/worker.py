@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from svi_ext._backends import buffers
+
 # One unit of the work to time. It returns the tensors on which contestants must agree.
 Step = Callable[[], dict[str, Tensor]]
 
@@ -49,6 +51,7 @@ class _Memory:
 def _serve(requests: Callable[[], Any]) -> Iterator[Any]:
     build, inputs, device, threads = requests()
     torch.set_num_threads(threads)
+    buffers._QUIET_SECONDS = 1e6  # waiting for its turn is no part of a training loop
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
     inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}

@@ -3,6 +3,8 @@
 import io
 import random
 import sys
+import time
+import weakref
 
 import pytest
 import torch
@@ -44,6 +46,24 @@ def test_live_results_never_overlap_and_the_pool_stays_bounded(pool):
         assert used + sum(map(len, pool._idle)) <= 1.1 * peak
         if len(live) > 6:
             live.clear()
+
+
+def test_idle_memory_goes_back_to_the_system_and_live_memory_stays(pool, monkeypatch):
+    def wait_for(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    monkeypatch.setattr(buffers, "_QUIET_SECONDS", 0.01)
+    for _ in range(2):  # the watcher ends with the last block, and starts again
+        live, view = buffers.empty(torch.uint8, 2 * MB).fill_(7), pool.lease(4 * MB)
+        block = weakref.ref(view.obj)
+        del view
+        wait_for(lambda block=block: block() is None)
+        assert (live == 7).all()
+        del live
+        wait_for(lambda: not pool._is_watched)
 
 
 def test_a_pooled_result_is_an_ordinary_tensor():
