@@ -8,6 +8,7 @@ from svi_ext import data, functional, models, nn, optim
 from svi_ext._backends import backend_for, use_backend
 from svi_ext._benchmark.run import benchmark
 from svi_ext._comparison import compare
+from svi_ext._conversion import convert, describe, revert, verify
 from svi_ext._graph import Graph
 from svi_ext._training import train
 from svi_ext._version import __version__
@@ -21,13 +22,17 @@ __all__ = [
     "backend_for",
     "benchmark",
     "compare",
+    "convert",
     "data",
+    "describe",
     "functional",
     "models",
     "nn",
     "optim",
     "preaggregate",
+    "revert",
     "set_rule",
     "train",
     "use_backend",
+    "verify",
 ]

@@ -1,0 +1,126 @@
+"""The `forward` that conversion installs on a module, beside the class's own."""
+
+import inspect
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from svi_ext._conversion import pyg
+from svi_ext._conversion.fusion import Chain, run_chain
+from svi_ext._conversion.kinds import InstalledForward, code_of
+from svi_ext._conversion.plan import Plan
+from svi_ext._conversion.recorder import ambient_modes
+from svi_ext._conversion.report import Description, describe_module
+from svi_ext._conversion.runner import Runner, rule_of
+from svi_ext._conversion.state import argument_state, module_state, outline
+from svi_ext._conversion.trace import Arguments, is_tracing, trace
+
+_KEPT_PLANS = 8
+
+
+@dataclass
+class Conversion:
+    """What the modules of one converted model share."""
+
+    skip_output: bool
+    graphs: pyg.Graphs = field(default_factory=pyg.Graphs)
+    runner: type[Runner] = Runner
+    warned: set[tuple[nn.Module, str]] = field(default_factory=set)
+
+    def warn(self, description: Description) -> None:
+        """Names each parameter that can't be converted, once."""
+        missed = {u.slot: u for u in description._uses if u.missed and u.slot not in self.warned}
+        self.warned |= missed.keys()
+        if missed:
+            warnings.warn(description._complaint(list(missed.values())), stacklevel=3)
+
+
+class _Kept(NamedTuple):
+    key: Any
+    traced: list[nn.Module]
+    called: list[nn.Module]
+    state: Any
+    plan: Plan
+
+
+def _state(traced: list[nn.Module], called: list[nn.Module]) -> Any:
+    return [*map(module_state, traced)], [*map(outline, called)]
+
+
+class Forward(InstalledForward):
+    """Runs the module's plan, and traces again when anything that the plan assumed has changed."""
+
+    def __init__(self, module: nn.Module, conversion: Conversion) -> None:
+        self.module, self.conversion = module, conversion
+        self.followed = False  # a caller's plan showed that parameters come after this module
+        self._kept: list[_Kept] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": []}
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    @torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler here
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, conversion = self.module, self.conversion
+        if is_tracing():
+            pass
+        elif pyg.is_gcn_conv(module):
+            chain = Chain(module, None, None)
+            if conversion.runner is Runner:
+                y = run_chain(chain, "backprop", conversion.graphs, *args, **kwargs)
+                if y is not None:
+                    return y
+        elif torch.is_grad_enabled():
+            arguments = Arguments.of(args, kwargs)
+            plan, is_new = self._plan(arguments)
+            if is_new:
+                conversion.warn(describe_module(module))
+            if plan.layers:
+                runner = conversion.runner(plan, rule_of(module, "svi"), conversion.graphs)
+                return runner.run(arguments.leaves)
+        return type(module).forward(module, *args, **kwargs)
+
+    def current_plan(self) -> Plan:
+        """The last call's plan while it holds, or else one for default arguments."""
+        for kept in self._kept[:1]:
+            if kept.key[0] == self.followed and kept.state == _state(kept.traced, kept.called):
+                return kept.plan
+        return self._plan(Arguments.guess(self.module))[0]
+
+    def _plan(self, arguments: Arguments) -> tuple[Plan, bool]:
+        given = arguments.spec, [*map(argument_state, arguments.leaves)]
+        key = self.followed, given, ambient_modes()
+        for kept in self._kept:
+            if kept.key == key and kept.state == _state(kept.traced, kept.called):
+                self._kept = [kept, *(other for other in self._kept if other is not kept)]
+                return kept.plan, False
+
+        found = trace(self.module, arguments)
+        plan = Plan(found, skip_output=self.conversion.skip_output, followed=self.followed)
+        self._mark_followed(plan)
+        calls = {n.meta["module"] for n in found.nodes if n.op == "call_module"} | {*found.refused}
+        # Modules that run their own Python may change their attributes at every step.
+        called = {
+            part: None
+            for module in calls
+            if module in found.refused or code_of(module) or pyg.is_pyg(module, "MessagePassing")
+            for part in module.modules()
+        }
+        traced = [module for module in self.module.modules() if module not in called]
+        kept = _Kept(key, traced, [*called], _state(traced, [*called]), plan)
+        self._kept = [kept, *self._kept][:_KEPT_PLANS]
+        return plan, True
+
+    def _mark_followed(self, plan: Plan) -> None:
+        """Tells the submodules, for calls of their own, that their last activation is hidden."""
+        last = {m for m, nodes in plan.trace.results if plan.hidden.isdisjoint(nodes)}
+        for module in {module for module, _ in plan.trace.results} - last:
+            for part in module.modules():
+                if isinstance(forward := vars(part).get("forward"), Forward) and part not in last:
+                    forward.followed = True

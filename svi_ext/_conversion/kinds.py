@@ -1,0 +1,162 @@
+"""What a module or function is to the conversion: an activation, a leaf, or code to trace."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from svi_ext.nn._rule import RuledLayer
+
+# Names are in lower case without underscores, so one serves the module, function and method.
+_ELEMENTWISE = {
+    *("relu", "leakyrelu", "relu6", "prelu", "rrelu", "threshold", "elu", "selu", "celu"),
+    *("gelu", "silu", "mish", "hardswish", "softplus", "logsigmoid"),
+    *("sigmoid", "specialexpit", "specialndtr", "hardsigmoid", "tanh", "hardtanh", "softsign"),
+    *("tanhshrink", "softshrink", "hardshrink"),
+}
+SOFTMAXES = {"softmax", "logsoftmax", "softmin", "softmax2d"}
+_ACTIVATIONS = _ELEMENTWISE | SOFTMAXES | {"glu"}
+
+
+def activation_name(target: Any) -> str | None:
+    """The activation that a module, a function or a method's name stands for, if any."""
+    if isinstance(target, nn.Module):
+        forward = _class_forward(target)
+        if getattr(forward, "__module__", "") != nn.ReLU.__module__:
+            return None
+        target = forward.__qualname__.partition(".")[0]
+    name = str(getattr(target, "__name__", target)).replace("_", "").lower()
+    return name if name in _ACTIVATIONS else None
+
+
+def is_pyg(module: nn.Module, name: str) -> bool:
+    """Whether `module` is of PyG's class `name`. A model that holds one has imported PyG."""
+    return isinstance(module, getattr(sys.modules.get("torch_geometric.nn"), name, ()))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_hooks._has_any_global_hook()
+    )
+
+
+class InstalledForward:
+    """A `forward` that the conversion put on a module."""
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    return not isinstance(vars(module).get("forward", InstalledForward()), InstalledForward)
+
+
+def _class_forward(module: nn.Module) -> Any:
+    return inspect.getattr_static(type(module), "forward")
+
+
+def code_of(module: nn.Module) -> Callable[..., Any] | None:
+    """The function to trace for a call of `module`; None for a leaf, which is only ever called."""
+    forward: Callable[..., Any] = _class_forward(module)
+    if has_foreign_forward(module) or not isinstance(forward, FunctionType):
+        return None
+    if forward in _STAND_INS:
+        return _STAND_INS[forward]
+    if is_pyg(module, "MessagePassing"):
+        return _gin_conv if forward.__qualname__ == "GINConv.forward" else None
+    if isinstance(module, RuledLayer) or forward.__module__.startswith("torch."):
+        return None
+    return forward
+
+
+def holds_activation(module: nn.Module) -> bool:
+    """Whether a module that is called without being traced seems to apply an activation."""
+    for part in module.modules():
+        if isinstance(part, RuledLayer):
+            if part.activation is not None:
+                return True
+        elif activation_name(part) or not _ELEMENTWISE.isdisjoint(
+            map(activation_name, _names_used(part))
+        ):
+            return True
+    return False
+
+
+def _names_used(module: nn.Module) -> Iterator[Any]:
+    # GAT's leaky ReLU is part of its attention, and SAGE applies its ReLU only on request.
+    if is_pyg(module, "GATConv") or is_pyg(module, "GATv2Conv"):
+        return
+    if is_pyg(module, "SAGEConv") and not module.project:
+        return
+    yield from filter(inspect.isroutine, vars(module).values())
+    for kind in type(module).__mro__:
+        if not kind.__module__.startswith("torch."):
+            for name, method in vars(kind).items():
+                if isinstance(method, FunctionType) and name != "__init__":
+                    yield from _names_in(method.__code__)
+                    for helper in map(method.__globals__.get, method.__code__.co_names):
+                        if isinstance(helper, FunctionType):
+                            yield from _names_in(helper.__code__)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+# These stand in for forwards whose checks and inference short cuts branch on their inputs.
+
+
+def _encoder_layer(
+    self: Any,
+    src: Any,
+    src_mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: bool = False,
+) -> Any:
+    masks = src_mask, src_key_padding_mask, is_causal
+    if self.norm_first:
+        x = src + self._sa_block(self.norm1(src), *masks)
+        return x + self._ff_block(self.norm2(x))
+    x = self.norm1(src + self._sa_block(src, *masks))
+    return self.norm2(x + self._ff_block(x))
+
+
+def _encoder(
+    self: Any,
+    src: Any,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: bool | None = None,
+) -> Any:
+    masks = {"src_mask": mask, "src_key_padding_mask": src_key_padding_mask}
+    for layer in self.layers:
+        src = layer(src, **masks, is_causal=bool(is_causal))
+    return src if self.norm is None else self.norm(src)
+
+
+def _gin_conv(self: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
+    pair = x if isinstance(x, tuple | list) else (x, x)
+    arguments = (self, edge_index, pair, size)
+    total = edge_index.tracer.create_proxy("call_function", _propagate, arguments, {})
+    return self.nn(total if pair[1] is None else total + (1 + self.eps) * pair[1])
+
+
+def _propagate(conv: Any, edge_index: Any, x: Any, size: Any) -> Any:
+    return conv.propagate(edge_index, x=x, size=size)
+
+
+_STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    nn.Sequential.forward: nn.Sequential.forward,
+    nn.Identity.forward: nn.Identity.forward,
+    nn.TransformerDecoderLayer.forward: nn.TransformerDecoderLayer.forward,
+    nn.TransformerEncoderLayer.forward: _encoder_layer,
+    nn.TransformerEncoder.forward: _encoder,
+}

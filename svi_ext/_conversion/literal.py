@@ -1,0 +1,112 @@
+"""Algorithm 1 for any arrangement of layers, through stock operations and plain autograd.
+
+Each `g` runs twice. With its parameters fixed it gives the layer's output `Y`, and with its inputs
+fixed it gives `Z`. Adding `Z - Z.detach()`, which is zero, to `Y` adds the paper's surrogate
+`<Z, dL/dY>` to what the backward pass differentiates.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from svi_ext._backends import ops, use_backend
+from svi_ext._conversion.forward import Forward
+from svi_ext._conversion.plan import Layer, is_parameter
+from svi_ext._conversion.runner import Runner, Values, execute, parts_of
+from svi_ext.functional import Preaggregated, aggregate
+from svi_ext.functional._generic import substituted
+from svi_ext.nn import SVIConv2d, SVIGCNConv, SVILayer
+from svi_ext.nn._layer import STOCK_ACTIVATIONS
+from svi_ext.nn._rule import RuledLayer
+
+
+def make_literal(model: nn.Module) -> None:
+    """Makes every layer of `model`, which must be a copy, follow Algorithm 1 literally."""
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), Forward):
+            forward.conversion.runner = _LiteralRunner
+        elif isinstance(module, RuledLayer):
+            vars(module)["forward"] = partial(_by_hand, module)
+
+
+def _fixed(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def _same_draws(tensors: Any) -> Any:
+    """Lets the next run of `g` draw the random numbers that this one does."""
+    return torch.random.fork_rng(list({t.get_device() for t in tensors if t.is_cuda}))
+
+
+class _LiteralRunner(Runner):
+    def step(self, layer: Layer, node: fx.Node, values: Values) -> Any:
+        own: Values = values.setdefault(layer.phi, {})  # g's values with its inputs fixed
+        if node is layer.phi:
+            z = own[node.all_input_nodes[0]]
+            return execute(node, values.__getitem__) + (z - z.detach())
+
+        def skipped(source: fx.Node) -> bool:
+            return is_parameter(source) and self.skips(source.meta["module"])
+
+        def read_own(source: fx.Node) -> Any:
+            if source in own:
+                return own[source]
+            return values[source] if skipped(source) else _fixed(values[source])
+
+        parts = parts_of(node)
+        given = [value for value in values.values() if isinstance(value, Tensor)]
+        with substituted([m for m in parts if not self.skips(m)], _detached), _same_draws(given):
+            own[node] = execute(node, read_own)
+        with substituted(filter(self.skips, parts), _detached):
+            return execute(node, lambda n: values[n].detach() if skipped(n) else values[n])
+
+
+def _detached(holder: nn.Module, theta: Tensor) -> Tensor:
+    return theta.detach()
+
+
+def _by_hand(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    inside = layer.g if isinstance(layer, SVILayer) else layer
+    g = inside if isinstance(layer, SVILayer) else partial(_stock_g, layer)
+    phi = layer.activation if callable(layer.activation) else STOCK_ACTIVATIONS[layer.activation]
+    if isinstance(layer, SVIConv2d) and layer.activation == "softmax":
+        phi = partial(torch.softmax, dim=-3)
+    if layer.rule != "svi" or layer.activation is None:
+        y: Tensor = phi(g(*args, **kwargs))
+        return y
+    with _same_draws(layer.parameters()):
+        z = g(*_fixed(args), **_fixed(kwargs), **({} if g is inside else {"fixed": True}))
+    with substituted(inside.modules(), _detached):
+        y = phi(g(*args, **kwargs)) + (z - z.detach())
+    return y
+
+
+def _stock_g(layer: Any, *args: Any, fixed: bool = False, **kwargs: Any) -> Any:
+    if isinstance(layer, SVIGCNConv):
+        z = functional.linear(
+            _aggregated(layer, fixed, *args, **kwargs), layer.lin.weight, layer.bias
+        )
+    elif isinstance(layer, SVIConv2d):
+        z = nn.Conv2d.forward(layer, *args, **kwargs)
+        return z if layer.norm is None else layer.norm(z)
+    else:
+        z = functional.linear(*args, *kwargs.values(), layer.weight, layer.bias)
+    return z if layer.norm is None else layer.norm(z.reshape(-1, z.shape[-1])).view_as(z)
+
+
+def _aggregated(
+    layer: SVIGCNConv, fixed: bool, x: Any, edge_index: Any, edge_weight: Any = None
+) -> Tensor:
+    graph = layer._graph_of(x, edge_index, edge_weight)
+    if isinstance(x, Preaggregated):
+        if x._sparse is None:
+            return x._rows
+        unit = torch.eye(x._width, dtype=x._rows.dtype, device=x._rows.device)
+        x = ops.aggregate("reference", unit, 1, None, None, *x._sparse.matrix)
+    with use_backend("reference"):
+        h = aggregate(x, graph)
+    return h.detach() if fixed else h  # a Graph may hold learnable weights

@@ -1,0 +1,179 @@
+"""How each parameter of a model is treated, and why."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from svi_ext._conversion.kinds import code_of, is_hooked
+from svi_ext._conversion.plan import Plan, activation_of, is_parameter, parameters_of, slots_in
+from svi_ext._conversion.recorder import name_of
+from svi_ext._conversion.runner import rule_of
+from svi_ext.nn import SVILayer
+from svi_ext.nn._rule import RuledLayer
+
+
+class Use(NamedTuple):
+    """One use of a parameter."""
+
+    slot: tuple[nn.Module, str]
+    why: str
+    layer: str | None = None  # its boundaries, where the use lies in one
+    rule: str = "backprop"
+    missed: bool = False  # it may belong to a layer that could not be built
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+class Description:
+    """Print it. Made by `svi_ext.describe`.
+
+    Attributes:
+        layers: the boundaries of each layer, such as "relu(conv1, bn1): fused".
+        rules: for each parameter's name, "svi" if any use of it skips an activation, or "backprop".
+        reasons: for each parameter's name, why.
+        unconverted: the parameters that may belong to a layer that could not be built.
+    """
+
+    def __init__(self, model: nn.Module, uses: list[Use]) -> None:
+        self._uses = uses
+        self._names = {id(theta): name for name, theta in model.named_parameters()}
+        by_name: dict[str, list[Use]] = {name: [] for name in self._names.values()}
+        for use in uses:
+            by_name[self._name(use)].append(use)
+        self.layers = list(dict.fromkeys(use.layer for use in uses if use.layer))
+        self.rules = {
+            name: "svi" if any(use.rule == "svi" for use in own) else "backprop"
+            for name, own in by_name.items()
+        }
+        self.reasons = {
+            name: "; and ".join(dict.fromkeys(use.why for use in own)) or "forward does not use it"
+            for name, own in by_name.items()
+        }
+        self.unconverted = [name for name, own in by_name.items() if any(u.missed for u in own)]
+
+    def __repr__(self) -> str:
+        rows = [(name, rule, self.reasons[name]) for name, rule in self.rules.items()]
+        lines = table([("parameter", "rule", "why"), *rows])
+        if self.unconverted:
+            lines += ["", self._complaint([use for use in self._uses if use.missed])]
+        return "\n".join(lines)
+
+    def _name(self, use: Use) -> str:
+        holder, name = use.slot
+        return self._names[id(holder._parameters[name])]
+
+    def _complaint(self, uses: list[Use]) -> str:
+        groups: dict[str, dict[str, None]] = {}
+        for use in uses:
+            groups.setdefault(use.why, {})[self._name(use)] = None
+        lines = [f"  {', '.join(names)}: {why}" for why, names in groups.items()]
+        advice = "Build their layers with svi_ext.nn.SVILayer(g, activation)."
+        return "\n".join(["These parameters get plain backprop:", *lines, advice])
+
+
+def describe_module(model: nn.Module) -> Description:
+    return Description(model, list(_Walk(model).module(model, None)))
+
+
+class _Walk:
+    """`doubt`, where given, is why an activation beyond a module's output can't be reached."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {m: path or type(m).__name__ for path, m in model.named_modules()}
+        self._rule = rule_of(model, "svi")
+
+    def module(self, module: nn.Module, doubt: str | None) -> Iterator[Use]:
+        forward: Any = vars(module).get("forward")
+        path = self._paths[module]
+        if isinstance(module, RuledLayer) and module.activation is not None:
+            yield from self._built_by_hand(module)
+            return
+        if hasattr(forward, "current_plan") and code_of(module):
+            plan: Plan = forward.current_plan()
+            if plan.trace.nodes:
+                for node in plan.trace.nodes:
+                    yield from self._node(plan, node, doubt)
+                return
+            doubt = f"the forward of {path} can't be traced: {plan.trace.refused[module]}"
+        elif hasattr(module, "_svi_rule") and doubt is None:
+            doubt = f"convert can't see inside {path}, a {type(module).__name__}"
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                yield _true((module, name), "it lies in no SVI layer with an activation", doubt)
+        for child in module.children():
+            yield from self.module(child, doubt)
+
+    def _built_by_hand(self, layer: RuledLayer) -> Iterator[Use]:
+        phi = layer.activation
+        name = phi if isinstance(phi, str) else getattr(phi, "__name__", type(phi).__name__)
+        title = f"{name}({self._paths[layer]}): {type(layer).__name__}"
+        inside = slots_in(layer.g if isinstance(layer, SVILayer) else layer)
+        for slot in slots_in(layer):
+            if slot in inside:
+                yield Use(slot, f"in {title}", title, layer.rule)
+            else:
+                yield Use(slot, "it is the activation's own")
+
+    def _node(self, plan: Plan, node: fx.Node, doubt: str | None) -> Iterator[Use]:
+        if not (slots := parameters_of(node)):
+            return
+        if activation_of(node):
+            yield from (Use(slot, "it is the activation's own") for slot in slots)
+        elif (layer := plan.layer_of.get(node)) is not None:
+            parts = [self._label(n) for n in layer.g]
+            form = "fused" if layer.chain else "generic"
+            title = f"{activation_of(layer.phi)}({', '.join(parts)}): {form}"
+            for slot in slots:
+                yield Use(slot, f"in {title}", title, rule_of(slot[0], self._rule))
+        elif node in plan.opaque:
+            owner = plan.owner(node)
+            if owner in plan.skipped or owner in plan.opaque:
+                doubt = f"its layer may reach out of {self._untraced(plan, node)}"
+            elif owner is None or owner.op != "output":
+                doubt = None
+            yield from self.module(node.meta["module"], doubt)
+        else:
+            why, doubt = self._unowned(plan, node, doubt)
+            yield from (_true(slot, why, doubt) for slot in slots)
+
+    def _unowned(self, plan: Plan, node: fx.Node, doubt: str | None) -> tuple[str, str | None]:
+        owner = plan.owner(node)
+        if node in plan.unseen or plan.ends[node] & plan.unseen:
+            return "", "its value is changed in place through a view, or to no visible end"
+        if not plan.ends[node]:
+            return "its result is not used", None
+        if owner is None:
+            return "its value has several ends, as in a residual stream", None
+        if owner.op == "output":
+            return "no activation follows it", doubt
+        if owner in plan.opaque:
+            return "", f"its layer may reach into {self._untraced(plan, owner)}"
+        if owner in plan.skipped:
+            return "", "a checkpoint() begins or ends between it and its activation"
+        name = activation_of(owner)
+        if owner in plan.hidden or name == "glu":
+            return f"it feeds a hidden {name}, which is never skipped", None
+        if doubt:
+            doubt = f"its {name} may be the output's, which needs skip_output=True, since {doubt}"
+        return f"it feeds the output's {name}; skip_output=True skips that", doubt
+
+    def _untraced(self, plan: Plan, node: fx.Node) -> str:
+        module = node.meta["module"]
+        why = "it has hooks" if is_hooked(module) else f"it is a {type(module).__name__}"
+        why = plan.trace.refused.get(module, why)
+        return f"{self._paths[module]}, which runs on its own because {why}"
+
+    def _label(self, node: fx.Node) -> str:
+        if node.op == "call_module":
+            return self._paths[node.meta["module"]]
+        held = [n for n in node.all_input_nodes if is_parameter(n)]
+        names = " ".join(f"{self._paths[n.meta['module']]}.{n.target}" for n in held)
+        return name_of(node) + (f"[{names}]" if names else "")
+
+
+def _true(slot: tuple[nn.Module, str], why: str, doubt: str | None) -> Use:
+    return Use(slot, doubt or why, missed=doubt is not None)
