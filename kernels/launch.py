@@ -17,4 +17,5 @@ def launch(kernel: Any, programs: int, out: Tensor, *arguments: Any, **options: 
     """
     if programs > 0:
         with torch.cuda.device_of(out):
-            kernel[(programs,)](*arguments, **options)
+            # Triton 3.9 warns if this is left to its default, which differs between releases.
+            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)

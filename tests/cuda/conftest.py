@@ -15,10 +15,14 @@ SOURCES = Path(__file__).resolve().parents[2] / "csrc"
 def nvcc():
     """Runs the nvcc that `setup.py` would find, in csrc/, and returns what it prints."""
     command = shlex.split(os.environ.get("CUDACXX", "")) or ["nvcc"]
-    if not shutil.which(command[0]):
-        pytest.skip("needs nvcc")
-    if os.environ.get("SVI_EXT_CUDA") == "0":
+    wanted = os.environ.get("SVI_EXT_CUDA")
+    if wanted == "0":
         pytest.skip("SVI_EXT_CUDA=0 turns the CUDA kernels off")
+    if not shutil.which(command[0]):
+        # A CI machine that lost its nvcc would otherwise stay green without compiling anything.
+        if wanted == "1" or os.environ.get("CI"):
+            pytest.fail("needs nvcc on PATH or in CUDACXX; SVI_EXT_CUDA=0 skips these tests")
+        pytest.skip("needs nvcc")
 
     def nvcc(*arguments):
         done = subprocess.run(

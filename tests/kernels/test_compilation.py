@@ -1,0 +1,207 @@
+"""What the interpreter can't show: that the kernels compile for real cards, and into what.
+
+A kernel takes about a second, so only a sample of the cases runs unless SVI_EXT_COMPILE_ALL is 1.
+"""
+
+import functools
+import importlib
+import itertools
+import os
+import pkgutil
+import re
+import struct
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+from support.triton_compiler import compiling_for  # noqa: E402
+from svi_ext.kernels._activations import phi, times_slope  # noqa: E402
+from svi_ext.kernels.launch import launch  # noqa: E402
+
+from svi_ext import kernels  # noqa: E402
+from svi_ext._activations import ACTIVATIONS  # noqa: E402
+from svi_ext._backends.primitives import Csr, Tail, sum_dtype  # noqa: E402
+from svi_ext._backends.triton import TritonBackend  # noqa: E402
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_INTERPRET is set"),
+    pytest.mark.filterwarnings("error::UserWarning"),  # each would reach users
+]
+
+SHARED_BYTES = 99 * 1024  # the least that a supported card gives a block
+
+
+class Layer(NamedTuple):
+    dtype: torch.dtype
+    rows: int
+    inputs: int
+    outputs: int
+    activation: str
+    norm_and_dropout: bool = True
+    precision: str = "ieee"
+
+
+LAYERS = {
+    "float32": Layer(torch.float32, 169_343, 256, 40, "softmax"),
+    "tf32": Layer(torch.float32, 169_343, 128, 512, "relu", precision="tf32"),
+    "bfloat16": Layer(torch.bfloat16, 169_343, 256, 256, "relu"),
+    "float16": Layer(torch.float16, 2**23 + 16, 256, 256, "relu", norm_and_dropout=False),
+    "ragged": Layer(torch.bfloat16, 2708, 1433, 129, "gelu"),
+    "float64": Layer(torch.float64, 2708, 35, 19, "tanh"),
+    "ones": Layer(torch.float32, 1, 1, 1, "softmax"),  # Triton turns each 1 into a constant
+}
+CAPABILITIES, FAMILIES = (80, 90), ("sparse", "products", "passes")
+CASES = [
+    *itertools.product(CAPABILITIES, ["float32"], FAMILIES),
+    *itertools.product([80], ["float16"], ["sparse", "products"]),
+    *itertools.product([90], ["bfloat16"], ["sparse", "products"]),
+    *itertools.product([90], ["ones"], FAMILIES),
+]
+if os.environ.get("SVI_EXT_COMPILE_ALL") == "1":
+    CASES = list(itertools.product(CAPABILITIES, LAYERS, FAMILIES))
+
+
+def for_cases(capabilities=CAPABILITIES, layers=LAYERS, families=FAMILIES):
+    chosen = [case for case in CASES if case in itertools.product(capabilities, layers, families)]
+    assert chosen
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: "sm_{}-{}-{}".format(*case))
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_primitives(layer, family):
+    backend, rows, width = TritonBackend(), layer.rows, layer.outputs
+    x, weight = empty(layer.dtype, rows, layer.inputs), empty(layer.dtype, width, layer.inputs)
+    u, per_column = empty(layer.dtype, rows, width), empty(sum_dtype(layer.dtype), 4, width)
+    matrix = Csr(
+        offsets=empty(torch.int64, rows + 1),
+        columns=empty(torch.int32, 200 * rows),
+        values=empty(per_column.dtype, 200 * rows),
+        segments=empty(torch.int64, rows + 1, 3),
+        hubs=empty(torch.int64, 1, 3),
+        order=empty(torch.int32, 0),
+    )
+    tail, means = Tail(layer.activation), None
+    if layer.norm_and_dropout:
+        tail, means = Tail(layer.activation, per_column, 0.5, empty(torch.int64, 2)), per_column
+    if family == "sparse":
+        backend.aggregate(u, 1, per_column[0], "relu", matrix)
+        backend.entry_dots(u, u, 1, matrix)
+    elif family == "products":
+        backend.linear(x, weight, per_column[0], "relu")
+        backend.weight_grad(u, x)
+        backend.dense_backward(u, u, means, x, weight, True, tail)
+    else:
+        backend.moments(u)
+        backend.activate(u, tail)
+        backend.cotangent_sums(u, u, tail)
+        backend.cotangents(u, u, means, True, True, tail)
+
+
+@contextmanager
+def float32_precision(precision):
+    settings = torch.backends.cuda.matmul
+    previous, settings.fp32_precision = settings.fp32_precision, precision
+    try:
+        yield
+    finally:
+        settings.fp32_precision = previous
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@functools.cache
+def compiled(capability, layer, family):
+    with float32_precision(LAYERS[layer].precision), compiling_for(capability) as launched:
+        run_primitives(LAYERS[layer], family)
+    return launched
+
+
+def named(case, *names):
+    chosen = [kernel for kernel in compiled(*case) if kernel.name in names]
+    assert {kernel.name for kernel in chosen} == set(names)
+    return chosen
+
+
+def products(case):
+    return named(case, "_product_kernel", "_weight_grad_kernel")
+
+
+@for_cases()
+def test_no_spills_and_shared_memory_fits(case):
+    assert [kernel.name for kernel in compiled(*case) if kernel.stack_bytes] == []
+    assert max(kernel.shared_bytes for kernel in compiled(*case)) <= SHARED_BYTES
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
+def test_every_kernel_is_compiled(capability):
+    modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    names = {name for module in modules for name in vars(importlib.import_module(module.name))}
+    launched = [kernel for family in FAMILIES for kernel in compiled(capability, "float32", family)]
+    assert {kernel.name for kernel in launched} == {n for n in names if n.endswith("_kernel")}
+
+
+@for_cases(layers=["float32", "tf32", "bfloat16", "float16"], families=["sparse"])
+def test_aggregation_has_four_128_bit_gathers_in_flight(case):
+    (kernel,) = named(case, "_sum_segments_kernel")
+    assert re.findall(r"LDG\.E\.128|FFMA", kernel.sass)[:5] == ["LDG.E.128"] * 4 + ["FFMA"]
+
+
+@for_cases(layers=["bfloat16", "float16", "ragged", "tf32"], families=["products"])
+def test_products_use_tensor_cores_with_float32_sums(case):
+    instruction = {80: r"mma\.sync\S*\.row\.col\.f32", 90: r"wgmma\.mma_async\S*k\d+\.f32"}[case[0]]
+    for kernel in products(case):
+        assert re.search(instruction, kernel.ptx), kernel.name
+
+
+@for_cases(layers=["float32"], families=["products"])
+def test_float32_products_use_tf32_only_when_torch_does(case):
+    for kernel in products(case):
+        assert not re.search(r"mma\.", kernel.ptx), kernel.name
+
+
+@for_cases([90], ["bfloat16", "float16", "tf32"], ["products"])
+def test_no_buffer_is_refilled_while_a_product_reads_it(case):
+    """A product that is left running into the next step needs a buffer for every stage."""
+    for kernel in products(case):
+        made_from = dict(re.findall(r"(%\w+) = ttg\.memdesc_\w+ (%\w+)", kernel.ir))
+        buffers = dict(re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> \S+<(\d+)x", kernel.ir))
+        running = re.findall(r"warp_group_dot_wait %[\w#]+, (.*) \{pendings = 1", kernel.ir)
+        assert running
+        for operand in ", ".join(running).split(", "):
+            while operand in made_from:
+                operand = made_from[operand]
+            assert int(buffers[operand]) == kernel.stages, kernel.name
+
+
+@triton.jit
+def apply_each(values, NAMES: tl.constexpr):
+    for i in tl.static_range(len(NAMES)):
+        z = tl.load(values + i)
+        tl.store(values + i, times_slope(phi(z, NAMES[i]), z, NAMES[i]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_activation_compiles_with_constants_of_full_precision(dtype):
+    """The interpreter replaces CUDA's maths library, so only this shows that the calls link."""
+    names = tuple(name for name, activation in ACTIVATIONS.items() if activation.elementwise)
+    values = empty(dtype, len(names))
+    with compiling_for(90) as launched:
+        launch(apply_each, 1, values, values, names)
+    (kernel,) = launched
+    assert kernel.stack_bytes == 0
+    leak = struct.pack(">d" if dtype == torch.float64 else ">f", 0.01).hex()
+    assert leak in kernel.ptx.lower()

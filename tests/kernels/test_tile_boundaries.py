@@ -1,0 +1,73 @@
+"""Sizes at which the GPU kernels take another tile, chunk or piece. Every back end runs them."""
+
+import pytest
+import torch
+from support.compare import assert_close
+from support.examples import FORMS, example, features, random_weights, star_edges
+from support.matrices import csr
+from support.steps import assert_step_matches_oracle
+from svi_ext.kernels import _tiles
+
+from svi_ext import _backends
+from svi_ext._backends.plan import PIECE_ENTRIES
+from svi_ext._backends.primitives import Tail
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+@pytest.mark.parametrize("form", ["aggregate_first", "transform_first"])
+def test_a_layer_on_a_hub_matches_algorithm_1(device, form):
+    layer = example(form, device, torch.float32, activation="gelu", norm="train").layer
+    edge_index = star_edges(PIECE_ENTRIES + 3, device)
+    x = features(PIECE_ENTRIES + 5, FORMS[form][0], device=device, dtype=torch.float32)
+    weights = random_weights(edge_index, torch.float32).requires_grad_()
+    assert_step_matches_oracle(layer, x, edge_index, weights)
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+def test_several_hubs_of_many_pieces_in_a_batch(backend, device, monkeypatch):
+    piece = 5  # the interpreter would take minutes over as many whole ones
+    monkeypatch.setattr("svi_ext._backends.plan.PIECE_ENTRIES", piece)
+    counts = torch.tensor([0, 17 * piece + 1, piece, 2 * piece, 1])
+    columns, values = torch.randint(7, (counts.sum(),)), torch.randn(counts.sum())
+    rows, x = torch.repeat_interleave(counts[1:]), torch.randn(2, 7, 40)
+    dense = torch.zeros(4, 7).index_put_((rows, columns), values, accumulate=True)
+    matrix = csr(*(part.to(device) for part in (counts.cumsum(0), columns.int(), values)))
+    assert matrix.hubs[:, 2].tolist() == [18, 2]
+    got = _backends.get(backend).aggregate(x.flatten(0, 1).to(device), 2, None, None, matrix)
+    assert_close(got, (dense @ x).flatten(0, 1))
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+def test_column_sums_over_more_chunks_than_one_tile_holds(backend, device, monkeypatch):
+    monkeypatch.setattr(_tiles, "FOR_PARTIALS", _tiles.FOR_PARTIALS._replace(rows=2))
+    u, chosen = torch.randn(301, 33, device=device) + 1e3, _backends.get(backend)
+    variance, mean = torch.var_mean(u.double(), 0, correction=0)
+    got = chosen.moments(u)
+    assert_close(got[0], mean)
+    assert_close(got[1], variance)
+    assert_close(chosen.cotangent_sums(u, None, Tail())[0], u.double().sum(0))
+    assert_close(chosen.weight_grad(u, u[:, :3])[0], u.double().T @ u[:, :3].double())
+
+
+@pytest.mark.usefixtures("poisoned_outputs")
+def test_softmax_whose_largest_value_lies_in_a_later_tile(backend, device):
+    u, grad = torch.randn(2, 3, 150, device=device)
+    u[0, -1], u[1, :70], u[2] = 200, -torch.inf, u[2] - 200
+    chosen, exact = _backends.get(backend), u.double().requires_grad_()
+    y = exact.softmax(1)
+    assert_close(chosen.activate(u, Tail("softmax")), y)
+    true = chosen.cotangents(grad, u, None, False, True, Tail("softmax"))
+    assert_close(true, *torch.autograd.grad(y, exact, grad.double()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strides", [(2**30 + 8, 1), (1, 2**30 + 8)], ids=["rows", "columns"])
+def test_strides_that_fit_32_bits_but_offsets_that_do_not(backend, device, strides):
+    """On a CPU, only the few pages that are touched take memory."""
+    packed = torch.randn(3, 3).to(device, torch.float16)
+    spread = torch.empty_strided((3, 3), strides, dtype=packed.dtype, device=device).copy_(packed)
+    chosen, steps = _backends.get(backend), torch.arange(4, device=device)
+    matrix = csr(steps, steps[:3].flip(0).int(), torch.ones(3, device=device))
+    assert torch.equal(chosen.aggregate(spread, 1, None, None, matrix), packed.flip(0))
+    assert torch.equal(chosen.activate(spread, Tail("relu")), packed.relu())
+    assert_close(chosen.linear(spread, spread, None, None), packed.double() @ packed.double().T)
