@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from svi_ext._conversion import pyg
 from svi_ext._conversion.fusion import Chain, run_chain
-from svi_ext._conversion.kinds import InstalledForward, code_of
+from svi_ext._conversion.kinds import InstalledForward, code_of, is_pyg
 from svi_ext._conversion.plan import Plan
 from svi_ext._conversion.recorder import ambient_modes
 from svi_ext._conversion.report import Description, describe_module
@@ -65,7 +66,7 @@ class Forward(InstalledForward):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
-    @torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler here
+    @_disable_dynamo  # `torch.compiler.disable`, without importing the compiler here
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, conversion = self.module, self.conversion
         if is_tracing():
@@ -109,7 +110,7 @@ class Forward(InstalledForward):
         called = {
             part: None
             for module in calls
-            if module in found.refused or code_of(module) or pyg.is_pyg(module, "MessagePassing")
+            if module in found.refused or code_of(module) or is_pyg(module, "MessagePassing")
             for part in module.modules()
         }
         traced = [module for module in self.module.modules() if module not in called]

@@ -65,10 +65,10 @@ def chain_of(g: list[fx.Node], phi: fx.Node) -> Chain | None:
     return None if name == "softmax" and dim is None else Chain(product, norm, name, dim)
 
 
-def run_chain(chain: Chain, rule: str, graphs: pyg.Graphs, *args: Any, **kwargs: Any) -> Any:
+def run_chain(chain: Chain, rule: str, graphs: pyg.Graphs, /, *args: Any, **kwargs: Any) -> Any:
     """The chain's output; or None, with nothing changed, where the fused layer would differ."""
     product, norm, activation, dim = chain
-    x = args[0] if args else kwargs.get("input", kwargs.get("x"))
+    x: Any = args[0] if args else kwargs.get("input", kwargs.get("x"))
     if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
         return None
     convolves = type(product) is nn.Conv2d

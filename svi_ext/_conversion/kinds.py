@@ -95,7 +95,8 @@ def _names_used(module: nn.Module) -> Iterator[Any]:
         return
     yield from filter(inspect.isroutine, vars(module).values())
     for kind in type(module).__mro__:
-        if not kind.__module__.startswith("torch."):
+        # PyG's base class applies a sigmoid, but only to explain a model.
+        if not kind.__module__.startswith("torch.") and kind.__name__ != "MessagePassing":
             for name, method in vars(kind).items():
                 if isinstance(method, FunctionType) and name != "__init__":
                     yield from _names_in(method.__code__)

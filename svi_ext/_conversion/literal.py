@@ -81,8 +81,8 @@ def _by_hand(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     with _same_draws(layer.parameters()):
         z = g(*_fixed(args), **_fixed(kwargs), **({} if g is inside else {"fixed": True}))
     with substituted(inside.modules(), _detached):
-        y = phi(g(*args, **kwargs)) + (z - z.detach())
-    return y
+        y = phi(g(*args, **kwargs))
+    return torch.add(y, z - z.detach())
 
 
 def _stock_g(layer: Any, *args: Any, fixed: bool = False, **kwargs: Any) -> Any:
@@ -94,7 +94,8 @@ def _stock_g(layer: Any, *args: Any, fixed: bool = False, **kwargs: Any) -> Any:
         z = nn.Conv2d.forward(layer, *args, **kwargs)
         return z if layer.norm is None else layer.norm(z)
     else:
-        z = functional.linear(*args, *kwargs.values(), layer.weight, layer.bias)
+        (x,) = *args, *kwargs.values()
+        z = functional.linear(x, layer.weight, layer.bias)
     return z if layer.norm is None else layer.norm(z.reshape(-1, z.shape[-1])).view_as(z)
 
 

@@ -106,11 +106,11 @@ def ambient_modes() -> tuple[Any, ...]:
 
 
 def _saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
-    """As a torch function mode it also records calls without a `Value`, such as `torch.randn(3)`."""
+    """As a function mode it also records calls without a `Value`, such as `torch.randn(3)`."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__(fx.Graph())

@@ -231,9 +231,10 @@ class _Tracer:
             self._replace_builtin(len, partial(self._record, len))
             # A custom Function's backward would be lost. Every `apply` passes through this base.
             base: Any = torch.autograd.function._SingleLevelFunction
+            usual = inspect.getattr_static(base, "apply")
             base.apply = classmethod(
                 self._switch(
-                    lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs),
+                    lambda cls, *args, **kwargs: usual.__get__(None, cls)(*args, **kwargs),
                     self._apply,
                 )
             )

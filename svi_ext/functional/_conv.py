@@ -60,7 +60,7 @@ class _Call:
 
 def _by_channel(per_column: Tensor, channels: int) -> Tensor:
     """[K, columns] -> [K, C, the columns of one channel]."""
-    return per_column.unflatten(1, (channels, -1))
+    return torch.unflatten(per_column, 1, (channels, -1))
 
 
 class _Conv(torch.autograd.Function):

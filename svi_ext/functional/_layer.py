@@ -181,6 +181,10 @@ class _Layer(torch.autograd.Function):
                 if needs.values:
                     d_values = ops.entry_dots(backend, d_x, sparse_input, call.batches, *matrix)
                 if needs.x:
+                    # A step's memory peaks here, unless the result can take a saved tensor's place.
+                    del dense_input, sparse_input, u
+                    if not torch.compiler.is_compiling():
+                        ctx.maybe_clear_saved_tensors()  # keeps them under `retain_graph`
                     d_x = ops.aggregate(backend, d_x, call.batches, None, None, *transposed)
 
         found = d_x, d_weight, d_bias, d_gamma, d_beta, d_values

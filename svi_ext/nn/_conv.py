@@ -70,7 +70,7 @@ class SVIConv2d(RuledLayer, nn.Conv2d):
 
     def extra_repr(self) -> str:
         tail = f"activation={self.activation!r}, dropout={self.dropout}, rule={self.rule!r}"
-        return f"{super().extra_repr()}, {tail}"
+        return f"{nn.Conv2d.extra_repr(self)}, {tail}"
 
 
 def run_conv2d(

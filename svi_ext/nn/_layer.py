@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
@@ -51,7 +52,7 @@ class SVILayer(RuledLayer):
         self._phi()
         self._parts()
 
-    @torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler here
+    @_disable_dynamo  # `torch.compiler.disable`, without importing the compiler here
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         phi, parts = self._phi(), self._parts()
         if self._rule != "svi" or self.activation is None or not torch.is_grad_enabled():
