@@ -15,10 +15,12 @@ backprop = partial(ours, rule="backprop")
 AGAINST_STOCK = {
     "svi": ours,
     "backprop": backprop,
-    "stock eager": (stock, ENVIRONMENT),
-    "stock compiled": (partial(stock, compiled=True), ENVIRONMENT),
+    "stock eager": (partial(stock, bags=False), ENVIRONMENT),
+    "stock compiled": (partial(stock, bags=False, compiled=True), ENVIRONMENT),
+    "bags eager": (stock, ENVIRONMENT),
+    "bags compiled": (partial(stock, compiled=True), ENVIRONMENT),
 }
-STOCK_PAIRS = [("backprop", "stock eager"), ("backprop", "stock compiled")]
+STOCK_PAIRS = [("backprop", name) for name in list(AGAINST_STOCK)[2:]]
 
 
 @pytest.mark.parametrize("hidden", [128, 256, 512])

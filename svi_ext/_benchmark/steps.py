@@ -106,10 +106,11 @@ def stock(
     norm: str | None = "batch",
     dropout: float = 0.0,
     compiled: bool = False,
+    bags: bool = True,
 ) -> "Step":
-    """Backprop by autograd in tuned stock PyTorch."""
+    """Backprop by autograd in tuned stock PyTorch. `bags` lets it aggregate by `embedding_bag`."""
     layers = [StockLayer(w, norm=norm is not None and w is not weights[-1]) for w in weights]
-    forward = stock_forward(layers, x, edge_index, dropout)
+    forward = stock_forward(layers, x, edge_index, dropout, bags)
     norms = [layer.norm for layer in layers if layer.norm is not None]
     return training_step(
         layers, norms, weights, labels, torch.compile(forward) if compiled else forward

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 # Stock PyTorch gets huge pages on a CPU only through this setting, made before it starts.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1"}
 
+_Product = Callable[[Tensor, Tensor], Tensor]
+
 
 def normalised_csr(
     edge_index: Tensor, num_nodes: int, index_dtype: torch.dtype
@@ -45,23 +47,25 @@ def bag_product(matrix: Tensor, x: Tensor) -> Tensor:
     )
 
 
-def _fastest_product(matrix: Tensor, width: int) -> Callable[[Tensor, Tensor], Tensor]:
-    forms: list[Callable[[Tensor, Tensor], Tensor]] = [torch.sparse.mm, bag_product]
+def _fastest_product(matrix: Tensor, width: int, bags: bool) -> _Product:
+    forms: list[_Product] = [torch.sparse.mm, bag_product] if bags else [torch.sparse.mm]
     if matrix.is_cpu:  # `reduce` exists on the CPU alone
         forms.append(lambda a, x: torch.sparse.mm(a, x, "sum"))
     x = torch.ones(matrix.shape[1], width, device=matrix.device)
 
-    def seconds(form: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def seconds(form: _Product) -> float:
         # Reading an element waits for a GPU. The first call warms up.
         return min(timeit.repeat(lambda: form(matrix, x)[0, 0].item(), number=1, repeat=3))
 
     return min(forms, key=seconds)
 
 
-def _aggregation(edge_index: Tensor, num_nodes: int, width: int) -> Callable[[Tensor], Tensor]:
+def _aggregation(
+    edge_index: Tensor, num_nodes: int, width: int, bags: bool
+) -> Callable[[Tensor], Tensor]:
     """`A x` with the transpose cached, as an operator so that `torch.compile` can pass over it."""
     matrices = normalised_csr(edge_index, num_nodes, torch.int32)
-    product = _fastest_product(matrices[0], width)
+    product = _fastest_product(matrices[0], width, bags)
 
     @torch.library.custom_op("svi_ext_stock::aggregate", mutates_args=())
     def aggregate(x: Tensor, transposed: bool) -> Tensor:
@@ -86,9 +90,9 @@ class StockLayer(nn.Module):
 
 
 def stock_forward(
-    layers: Sequence[StockLayer], x: Tensor, edge_index: Tensor, dropout: float
+    layers: Sequence[StockLayer], x: Tensor, edge_index: Tensor, dropout: float, bags: bool
 ) -> Callable[[], Tensor]:
-    aggregate = _aggregation(edge_index, len(x), layers[0].lin.out_features)
+    aggregate = _aggregation(edge_index, len(x), layers[0].lin.out_features, bags)
     aggregated_x = aggregate(x)
 
     def forward() -> Tensor:
