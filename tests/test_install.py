@@ -44,10 +44,12 @@ def repository(tmp_path_factory):
     return copy
 
 
-def build(kind, repository, folder):
-    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", folder, cwd=repository)
-    (archive,) = folder.iterdir()
-    return archive
+@pytest.fixture(scope="module")
+def archives(repository, tmp_path_factory):
+    """The sdist, and a wheel built from it with every default."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, cwd=repository)
+    return {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
 
 
 def install_and_train(requirement, folder, **environment):
@@ -76,14 +78,13 @@ def has_cuda_module(folder):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_installed_package_trains_on_cpp(source, repository, tmp_path):
-    if source == "git":
-        requirement = f"git+{repository.as_uri()}"
-    else:
-        requirement = build(source, repository, tmp_path / "dist")
-    backend, _ = install_and_train(requirement, tmp_path)
+def test_an_installed_package_trains_on_cpp(source, archives, repository, tmp_path):
+    requirement = f"git+{repository.as_uri()}" if source == "git" else archives[source]
+    # The wheel has been through the whole build, so the others take the short way.
+    quick = {"SVI_EXT_CUDA": "0", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-Og"}
+    backend, _ = install_and_train(requirement, tmp_path, **quick)
     assert backend == "cpp"
-    assert has_cuda_module(tmp_path) == BUILDS_CUDA
+    assert has_cuda_module(tmp_path) == (BUILDS_CUDA and source == "wheel")
 
 
 def test_without_a_compiler_it_installs_and_warns_once(repository, tmp_path):
