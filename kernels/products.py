@@ -27,11 +27,13 @@ from svi_ext.kernels._matrix import (
 )
 from svi_ext.kernels._partials import add_chunks
 from svi_ext.kernels.launch import INTERPRETED, launch
-from svi_ext.kernels.tails import Tail, pull_back, through_norm
+from svi_ext.kernels.tails import Tail, describe, pull_back, through_norm
 from torch import Tensor
 
 # The interpreter would multiply bfloat16's bit patterns as integers.
 _WIDEN_OPERANDS = tl.constexpr(INTERPRETED)
+# Not None: Triton 3.6 can't compile `tail is None` for a tuple that holds a string.
+_NO_TAIL = describe(None, None)
 
 
 def _configure(first: int, second: int, dtype: torch.dtype) -> tuple[_tiles.Tile, dict[str, Any]]:
@@ -53,12 +55,9 @@ def _configure(first: int, second: int, dtype: torch.dtype) -> tuple[_tiles.Tile
 def _load_left(
     left: Matrix, u: Matrix, tail: Tail, rows: tl.tensor, columns: tl.tensor, TRUE: tl.constexpr
 ) -> tl.tensor:
-    """A tile of `left` or, given a tail, of its true or skipped cotangent. Zero beyond it."""
-    if tail is None:
-        tile = widen(load(left, rows, columns))
-    else:
-        g, m, standard = pull_back(left, u, tail, rows, columns)
-        tile = through_norm(m if TRUE else g, standard, tail, columns, left.columns, TRUE)
+    """A tile of `left`'s true or skipped cotangent. Zero beyond the matrix."""
+    g, m, standard = pull_back(left, u, tail, rows, columns)
+    tile = through_norm(m if TRUE else g, standard, tail, columns, left.columns, TRUE)
     return tl.where(inside(left, rows, columns), tile, 0)
 
 
@@ -91,7 +90,7 @@ def _product_kernel(
     total = zero_sums(out, ROWS, COLUMNS)
     for step in range(STEPS):
         inner = step * DEPTH + tl.arange(0, DEPTH)
-        if tail is None:  # straight from shared memory to the tensor cores
+        if u is None and tail.seed is None:  # straight from shared memory to the tensor cores
             tile = load(left, rows, inner)
         else:
             tile = _load_left(left, u, tail, rows, inner, True).to(right.data.dtype.element_ty)
@@ -104,7 +103,7 @@ def product(
     right: Tensor,
     *,
     u: Tensor | None = None,
-    tail: Tail | None = None,
+    tail: Tail = _NO_TAIL,
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
@@ -153,7 +152,7 @@ def _weight_grad_kernel(
 
 
 def weight_grad(
-    left: Tensor, x: Tensor, *, u: Tensor | None = None, tail: Tail | None = None, true: bool = True
+    left: Tensor, x: Tensor, *, u: Tensor | None = None, tail: Tail = _NO_TAIL, true: bool = True
 ) -> tuple[Tensor, Tensor]:
     """`left^T x` and `left`'s column sums. Given a tail, a cotangent of `left` takes its place."""
     (rows, outputs), inputs = left.shape, x.shape[1]

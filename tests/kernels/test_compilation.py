@@ -197,10 +197,10 @@ def apply_each(values, NAMES: tl.constexpr):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_every_activation_compiles_with_constants_of_full_precision(dtype):
     """The interpreter replaces CUDA's maths library, so only this shows that the calls link."""
-    names = tuple(name for name, activation in ACTIVATIONS.items() if activation.elementwise)
+    names = [name for name, activation in ACTIVATIONS.items() if activation.elementwise]
     values = empty(dtype, len(names))
     with compiling_for(90) as launched:
-        launch(apply_each, 1, values, values, names)
+        launch(apply_each, 1, values, values, tuple(map(tl.constexpr, names)))
     (kernel,) = launched
     assert kernel.stack_bytes == 0
     leak = struct.pack(">d" if dtype == torch.float64 else ">f", 0.01).hex()
