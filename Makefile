@@ -10,7 +10,7 @@ NATIVE := $(shell find csrc -type f)
 FORMATTED := $(filter-out %.txt,$(NATIVE)) $(shell find tests -name "*.cpp")
 INSTALLED := $(VENV)/installed-torch-$(TORCH)
 
-.PHONY: demo test test-slow lint bench install clean
+.PHONY: demo test test-slow lint bench gpu-check gpu-sanitize install clean
 
 demo: install
 	$(BIN)/svi-ext train $(ARGS)
@@ -32,6 +32,13 @@ lint: install
 
 bench: install
 	$(BIN)/python -m pytest bench $(ARGS)
+
+# These two run offline, on $(PYTHON) and its own torch.
+gpu-check:
+	$(PYTHON) bench/gpu_check.py $(ARGS)
+
+gpu-sanitize:
+	$(PYTHON) bench/gpu_check.py --stages memcheck,racecheck,synccheck $(ARGS)
 
 install: $(INSTALLED)
 
