@@ -71,7 +71,7 @@ def compare(
     """
     # A PyG Data can be called too.
     is_graph = hasattr(problem, "edge_index") or not callable(problem)
-    if isinstance(problem, nn.Module):
+    if isinstance(problem, nn.Module) or (not callable(problem) and hasattr(problem, "batches")):
         raise TypeError(
             "compare needs a new model for each run: pass a function from a seed to an object with "
             ".model, .batches(), .loss(batch) and .metrics()"
@@ -83,6 +83,11 @@ def compare(
         raise ValueError(f"say whether a lower {metric} is better: pass minimize=True or False")
     if is_graph and callable(optimizer):
         raise TypeError("a graph takes optimizer='sgd' or 'adam'; for others, pass a task function")
+    if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
+        raise TypeError(
+            "optimizer is called with the model and the rate: pass "
+            f"lambda model, lr: {optimizer.__name__}(model.parameters(), lr)"
+        )
     recipe = (Settings if is_graph else Recipe)(
         seed=seed,
         lr=lr,

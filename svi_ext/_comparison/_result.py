@@ -45,7 +45,7 @@ def summarise(plan: Plan, trials: Sequence[Trial]) -> Comparison:
     return Comparison(
         rows=summary.rows,
         grid=summary.grid,
-        notes=list(notes_on(plan, summary.rows, summary.grid)),
+        notes=list(notes_on(plan, summary)),
         target=summary.target,
         settings=plan.settings(),
         runs=list(trials),

@@ -28,6 +28,14 @@ class Summary:
             for method, lr in chosen.items()
         ]
 
+    def rules_coincide(self) -> bool:
+        """Whether SVI and backprop had the same losses after the first, which they share."""
+        svi, backprop = (
+            [e["loss"] for run in self._trials if run["method"] == m for e in run["history"][1:]]
+            for m in ("svi", BASELINE)
+        )
+        return bool(svi) and svi == backprop
+
     def _runs(self, method: str, lr: float) -> list[Trial]:
         return [run for run in self._trials if (run["method"], run["lr"]) == (method, lr)]
 
@@ -39,11 +47,15 @@ class Summary:
         return [max(run["history"], key=lambda epoch: plan.merit(epoch[plan.val])) for run in runs]
 
     def _cell(self, method: str, lr: float) -> Row:
-        diverged = sum(run["diverged"] for run in self._runs(method, lr))
+        runs = self._runs(method, lr)
+        diverged = sum(run["diverged"] for run in runs)
         cell: Row = {"method": method, "lr": lr, "diverged": diverged}
         for name, key in (("val", self._plan.val), ("test", self._plan.test)):
             values = [peak[key] for peak in self._peaks(method, lr)]
             cell |= {name: fmean(values) if values else None, f"{name}_std": spread(values)}
+        cell["val_last"] = (
+            None if diverged else fmean(r["history"][-1][self._plan.val] for r in runs)
+        )
         return cell
 
     def _best_rate(self, method: str) -> float:

@@ -1,7 +1,7 @@
 """Make a plan's runs, and check that they start alike."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, product
 from typing import Any, TypedDict
 
@@ -24,7 +24,8 @@ class Trial(TypedDict):
     lr: float
     seed: int
     diverged: bool
-    history: list[dict[str, float]]  # the loop's records, with the `seconds` since the start
+    # The loop's records, with the `seconds` since the start. A side metric may be None.
+    history: list[dict[str, Any]]
 
 
 def run_trials(make_task: MakeTask, plan: Plan) -> Iterator[Trial]:
@@ -32,12 +33,12 @@ def run_trials(make_task: MakeTask, plan: Plan) -> Iterator[Trial]:
     first_losses: dict[int, float] = {}
     for method, recipe in plan.runs():
         task, optimizer = _prepare(make_task, recipe, device)
-        watched, elapsed = _Watched(task), 0.0
+        watched, elapsed = _Watched(task, plan), 0.0
         trial = Trial(method=method, lr=recipe.lr, seed=recipe.seed, diverged=False, history=[])
         try:
             for record, seconds in run_recipe(watched, optimizer, recipe):
                 elapsed += seconds
-                trial["history"].append(record | {"seconds": elapsed})
+                trial["history"].append(record | watched.side_metrics | {"seconds": elapsed})
         except FloatingPointError:
             trial["diverged"] = True
         # The rules share their forward pass, so the first loss shows weights and batches alike.
@@ -56,23 +57,51 @@ def run_trials(make_task: MakeTask, plan: Plan) -> Iterator[Trial]:
 
 
 class _Watched:
-    """A task that keeps its first loss."""
+    """A user's task with its answers checked. It keeps the first loss, and the last side metrics.
 
-    def __init__(self, task: Task[Any]) -> None:
-        self._task, self.model = task, task.model
+    The loop doesn't see those: a precision of 0 / 0 is no divergence.
+    """
+
+    def __init__(self, task: Task[Any], plan: Plan) -> None:
+        self._task, self._plan, self.model = task, plan, task.model
         self.first_losses: list[Tensor] = []
+        self.side_metrics: dict[str, float | None] = {}
 
     def batches(self) -> Iterable[Any]:
         return self._task.batches()
 
     def loss(self, batch: object) -> Tensor:
         loss = self._task.loss(batch)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1):
+            raise TypeError(f"loss(batch) must return a tensor of one number; got {_kind(loss)}")
         if not self.first_losses:
             self.first_losses.append(loss.detach().clone())
         return loss
 
     def metrics(self) -> dict[str, float]:
-        return self._task.metrics()
+        plan, given = self._plan, self._task.metrics()
+        if not isinstance(given, Mapping):
+            raise TypeError(f"metrics() must return a dict of numbers; got {_kind(given)}")
+        if not given.keys() >= {plan.val, plan.test} or given.keys() & _RESERVED:
+            raise ValueError(
+                f"metric={plan.metric!r} needs metrics() to give {plan.val} and {plan.test}, and "
+                f"none of {', '.join(sorted(_RESERVED))}; it gave {', '.join(given) or 'nothing'}"
+            )
+        figures = {name: _number(name, value) for name, value in given.items()}
+        deciding = {name: figures.pop(name) for name in (plan.val, plan.test)}
+        self.side_metrics = {name: v if math.isfinite(v) else None for name, v in figures.items()}
+        return deciding
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"metrics() must give one number for {name}; got {_kind(value)}") from None
+
+
+def _kind(value: object) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 def _prepare(
@@ -96,14 +125,9 @@ def _rehearse(make_task: MakeTask, plan: Plan) -> torch.device:
     It finds mistakes early, and keeps compilation and other first-use costs out of the seconds.
     """
     task, optimizer = _prepare(make_task, plan.recipe, torch.device("cpu"))
-    device = device_of(task.model)
+    task, device = _Watched(task, plan), device_of(task.model)
     with seeded(plan.recipe.seed, epoch=1, device=device):
-        names = evaluate(task).keys()
-        if not names >= {plan.val, plan.test} or names & _RESERVED:
-            raise ValueError(
-                f"metric={plan.metric!r} needs metrics() to give {plan.val} and {plan.test}, and "
-                f"none of {', '.join(sorted(_RESERVED))}; it gave {', '.join(names) or 'nothing'}"
-            )
+        evaluate(task)
         task.model.train()
         for batch, rule in product(islice(task.batches(), 1), RULES):
             set_rule(task.model, rule)

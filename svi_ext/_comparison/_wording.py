@@ -1,11 +1,11 @@
 """A comparison's report as a table, with the notes that a reader needs to trust it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from svi_ext._comparison._plan import BASELINE, Plan
 from svi_ext._comparison._statistics import CONFIDENCE
-from svi_ext._comparison._summary import Row
+from svi_ext._comparison._summary import Row, Summary
 
 NAMES = {"svi": "SVI", "backprop": "backprop", "warm_start": "warm start"}
 
@@ -16,9 +16,16 @@ _VERDICTS = {
     "within noise": "The difference between {name} and backprop is within the noise {where}.",
 }
 _LATE = 0.9  # of the epochs
+_DECLINE = 0.1  # of the best figure
 
 
-def notes_on(plan: Plan, rows: Sequence[Row], grid: Sequence[Row]) -> Iterator[str]:
+def notes_on(plan: Plan, summary: Summary) -> Iterator[str]:
+    rows, grid = summary.rows, summary.grid
+    if summary.rules_coincide():
+        yield (
+            "SVI and backprop took the same steps, so this says nothing about SVI. It needs an "
+            "activation inside a layer: relu(layer(x)) is plain backprop."
+        )
     # The rows that decide: the tuned ones, where there are any.
     for row in (row for row in rows if row["rate"] == rows[-1]["rate"]):
         name = NAMES[row["method"]]
@@ -34,6 +41,8 @@ def notes_on(plan: Plan, rows: Sequence[Row], grid: Sequence[Row]) -> Iterator[s
             )
         if row["best_epoch"] > _LATE * plan.recipe.epochs:
             yield _sentence(f"{name} was still improving near the end: try more epochs.")
+        if abs(row["val_last"] - row["val"]) > _DECLINE * abs(row["val"]):
+            yield _sentence(f"{name} ended well short of its best epoch: it needs early stopping.")
     for method in plan.methods:
         rates = [
             f"{cell['lr']:g}" for cell in grid if cell["method"] == method and cell["diverged"]

@@ -126,7 +126,10 @@ def _svi_steps(svi_epochs: float, epoch: int, batches: Iterable[object]) -> int:
 
 def _extreme_weight(model: nn.Module) -> float:
     """The loss comes before the step, so it shows a ruined weight an epoch late."""
-    trained = (weight.detach() for weight in model.parameters() if weight.grad is not None)
+    trained = [weight.detach() for weight in model.parameters() if weight.grad is not None]
+    # A running variance can overflow while the loss stays finite. Other buffers, such as a mask,
+    # may hold an infinity on purpose.
+    trained += [buffer for name, buffer in model.named_buffers() if name.endswith("running_var")]
     return float(torch.nn.utils.get_total_norm(trained, math.inf))
 
 
@@ -134,6 +137,5 @@ def _check_finite(figures: dict[str, float], epoch: int) -> None:
     for name, value in figures.items():
         if not math.isfinite(value):
             raise FloatingPointError(
-                f"training diverged: {name} is {value} in epoch {epoch}; lower the learning rate, "
-                "or add batch norm"
+                f"training diverged: {name} is {value} in epoch {epoch}; lower the learning rate"
             )

@@ -1,6 +1,7 @@
 """Full-batch node classification with a GCN."""
 
 import copy
+import math
 
 import torch
 from torch import Tensor
@@ -52,7 +53,10 @@ class NodeClassification:
         return self._loss.function(outputs.index_select(0, batch), self._y[batch])
 
     def metrics(self) -> dict[str, float]:
-        correct = self.model(self._inputs, self._graph).argmax(dim=1) == self._y
+        top, predicted = self.model(self._inputs, self._graph).max(dim=1)
+        if not top.isfinite().all():  # Finite weights can overflow, and a NaN still names a class.
+            return dict.fromkeys(("val_accuracy", "test_accuracy"), math.nan)
+        correct = predicted == self._y
         return {
             "val_accuracy": int(correct[self._val].sum()) / len(self._val),
             "test_accuracy": int(correct[self._test].sum()) / len(self._test),

@@ -65,7 +65,7 @@ def train(
         on_epoch: Called after each epoch with its entry of the history.
 
     Raises:
-        FloatingPointError: The loss or a weight is no longer finite.
+        FloatingPointError: The loss, a weight or an output is no longer finite.
     """
     graph_data = as_graph_data(data)
     settings = Settings(

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from svi_ext import compare
 from svi_ext._cli import _train, main
-from svi_ext._comparison import compare
 from svi_ext.data._generate import generate_citation_graph
 
 

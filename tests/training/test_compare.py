@@ -11,7 +11,7 @@ from scipy import stats
 from torch.utils.data import DataLoader
 
 import svi_ext
-from svi_ext._comparison import compare
+from svi_ext import compare
 from svi_ext._comparison._plan import Plan, grid_of_rates
 from svi_ext._comparison._result import summarise
 from svi_ext._comparison._statistics import margin
@@ -40,7 +40,7 @@ class Regression:
     def loss(self, batch):
         batch = batch + 0.01 * (random.random() + np.random.rand())  # noqa: NPY002
         self.seen.append(batch.tolist())
-        self.rules.append(self.model.layers[0].rule)
+        self.rules += [m.rule for m in self.model.modules() if hasattr(m, "rule")][:1]
         return self.error(batch)
 
     def error(self, x):
@@ -133,6 +133,43 @@ def test_a_model_that_is_reused_is_refused():
         compare(lambda seed: task, **QUICK)
 
 
+def variant(**methods):
+    return type("Variant", (Regression,), methods)
+
+
+def test_a_side_metric_that_is_undefined_is_no_divergence(tmp_path):
+    task = variant(metrics=lambda self: Regression.metrics(self) | {"f1": math.nan, "size": 3})
+    assert compare(task, **QUICK, out=tmp_path).grid == compare(Regression, **QUICK).grid
+    epoch = json.loads((tmp_path / "comparison.json").read_text())["runs"][0]["history"][1]
+    assert (epoch["f1"], epoch["size"]) == (None, 3)
+
+
+def ordinary_model():
+    return torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.ReLU(), torch.nn.Linear(5, 1))
+
+
+@pytest.mark.parametrize("inner", [None, "relu"])
+def test_an_activation_outside_its_layer_is_pointed_out(inner):
+    def make_task(seed):
+        task = Regression(seed)
+        task.model = ordinary_model()
+        task.model[0] = svi_ext.nn.SVILinear(2, 5, activation=inner)
+        return task
+
+    assert "took the same steps" not in str(compare(Regression, **QUICK))
+    assert "took the same steps" in compare(make_task, **QUICK).notes[0]
+
+
+def test_an_ordinary_model_takes_part_once_converted():
+    def make_task(seed):
+        task = Regression(seed)
+        task.model = svi_ext.convert(ordinary_model())
+        return task
+
+    svi, backprop, _ = compare(make_task, **QUICK).rows
+    assert svi["test"] != backprop["test"]
+
+
 def without_svi_layers(seed):
     return SimpleNamespace(model=torch.nn.Linear(1, 1), batches=list, loss=abs, metrics=dict)
 
@@ -144,6 +181,12 @@ def without_svi_layers(seed):
         (Regression, {"metric": "error"}, "pass minimize"),
         (Regression, {"hidden": 8}, "no option 'hidden' for a task function"),
         (Regression(0).model, {}, "a new model for each run"),
+        (Regression(0), {}, "a new model for each run"),
+        (Regression, QUICK | {"optimizer": torch.optim.AdamW}, "lambda model, lr: AdamW"),
+        (variant(metrics=lambda self: 0.5), QUICK, "a dict of numbers; got float"),
+        (variant(error=lambda self, x: x), QUICK, r"one number for val_error; got shape \[12, 2\]"),
+        (variant(loss=lambda self, x: x), QUICK, r"tensor of one number; got shape \[3, 2\]"),
+        (variant(loss=lambda self, x: 1.0), QUICK, "tensor of one number; got float"),
         (lambda seed: torch.nn.Linear(1, 1), {}, "must return an object.*got Linear"),
         (without_svi_layers, {}, "has no SVI layer"),
         ("Cora", {}, "got str"),
@@ -171,6 +214,7 @@ def summary_of(curves, *, sign=1, target=None):
             "diverged": curve is None,
             "history": [
                 {"epoch": n, "seconds": n / 4, "val_m": sign * val, "test_m": sign * test}
+                | {"loss": len(method)}
                 for n, (val, test) in enumerate(curve or [], 1)
             ],
         }
@@ -184,8 +228,8 @@ def summary_of(curves, *, sign=1, target=None):
 
 @pytest.mark.parametrize("sign", [1, -1], ids=["maximised", "minimised"])
 def test_validation_alone_chooses_the_epoch_the_rate_and_the_target(sign):
-    def seeds(val, tests):
-        return [[(0, 99), (val, test), (val - 1, 99)] for test in tests]
+    def seeds(val, tests, last=None):
+        return [[(0, 99), (val, test), (last or val - 1, 99)] for test in tests]
 
     result = summary_of(
         {
@@ -194,7 +238,7 @@ def test_validation_alone_chooses_the_epoch_the_rate_and_the_target(sign):
             ("svi", 3): [*seeds(9, [90, 90]), None],
             ("backprop", 1): seeds(4, [55, 50, 72]),
             ("backprop", 2): seeds(6, [80, 80, 80]),
-            ("backprop", 3): seeds(7, [10, 20, 30]),
+            ("backprop", 3): seeds(7, [10, 20, 30], last=6.5),
         },
         sign=sign,
     )
@@ -205,7 +249,7 @@ def test_validation_alone_chooses_the_epoch_the_rate_and_the_target(sign):
         3,
         sign * 20,
     )
-    assert (backprop["test_std"], result.target) == (10, sign * 7)
+    assert (backprop["test_std"], backprop["val_last"], result.target) == (10, sign * 6.5, sign * 7)
     # The seeds' spread is as large as the difference, which only pairing can tell from noise.
     assert (svi["difference"], svi["verdict"]) == (sign * 10, "better")
     assert (shared["difference"], shared["verdict"]) == (sign * 1, "within noise")
@@ -213,6 +257,7 @@ def test_validation_alone_chooses_the_epoch_the_rate_and_the_target(sign):
     assert (shared["epochs_to_target"], shared["reached_target"]) == (None, 0)
     assert result.notes == [
         "SVI beats backprop with each at its best rate.",
+        "SVI ended well short of its best epoch: it needs early stopping.",
         "The best rate for backprop, 3, is at the edge of the grid: try higher rates.",
         "SVI diverged for at least one seed at 3.",
     ]

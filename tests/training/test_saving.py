@@ -141,15 +141,23 @@ def test_a_finished_run_can_be_resumed_and_extended(tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_a_diverged_run_keeps_its_last_good_state(tmp_path):
+# With batch norm, the running variance overflows an epoch before the loss does.
+@pytest.mark.parametrize("options", [{"lr": 1e12}, {"lr": 1e8, "norm": "batch"}], ids=str)
+def test_a_diverged_run_keeps_its_last_good_state(tmp_path, options):
     seen = []
     with pytest.raises(FloatingPointError, match="diverged"):
-        train(out=tmp_path, lr=1e12, epochs=50, on_epoch=seen.append)
+        train(out=tmp_path, epochs=50, on_epoch=seen.append, **options)
     checkpoint = checkpoint_in(tmp_path)
     assert seen
     assert checkpoint["history"] == seen
     for key in ("model", "weights"):
         assert all(tensor.isfinite().all() for tensor in checkpoint[key].values())
+
+
+def test_outputs_that_overflow_in_the_last_epoch_are_a_divergence(tmp_path):
+    with pytest.raises(FloatingPointError, match="diverged: val_accuracy is nan in epoch 1"):
+        train(out=tmp_path, lr=1e30, epochs=1)
+    assert contents(tmp_path).keys() == {"checkpoint.pt"}
 
 
 def test_another_run_is_replaced_only_on_request(tmp_path):
