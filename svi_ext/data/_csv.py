@@ -12,6 +12,7 @@ from torch import Tensor
 from svi_ext.data._text import read_lines
 
 _BLANK = ", \t\n"  # Spreadsheets save an empty row as commas.
+_EXACT_BELOW = 2**53  # Whole numbers pass through float64, since savetxt writes 1 as 1.0e+00.
 
 
 def read_numbers(path: Path, dtype: DTypeLike, *, columns: int | None = None) -> Tensor:
@@ -30,37 +31,46 @@ def read_numbers(path: Path, dtype: DTypeLike, *, columns: int | None = None) ->
 
 
 def _lines(path: Path) -> Iterator[str]:
-    # Latin-1 takes any byte, so that a stray one is reported with its line.
-    return read_lines(path, bytes_per_char=1, bytes_per_cell=8, fallback="latin-1")
+    return read_lines(path, bytes_per_char=1, bytes_per_cell=8)
+
+
+def _holds_data(line: str) -> bool:
+    # A comment needs its space: a spreadsheet's #N/A is a fault.
+    return line.lstrip(_BLANK)[:2] not in ("", "#", "# ")
 
 
 def _parse(lines: Iterable[str], dtype: DTypeLike) -> Tensor:
-    filled = (line for line in lines if line.strip(_BLANK))
+    filled = (line for line in lines if _holds_data(line))
+    whole = np.issubdtype(dtype, np.integer)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # An empty table is the caller's to judge.
-        warnings.simplefilter("error", DeprecationWarning)  # Older NumPy reads "1.5" as 1.
-        table = np.loadtxt(filled, dtype, comments=None, delimiter=",", quotechar='"', ndmin=2)
-    return torch.from_numpy(table)
+        table = np.loadtxt(
+            filled, float if whole else dtype, comments=None, delimiter=",", quotechar='"', ndmin=2
+        )
+    if whole and not ((np.abs(table) < _EXACT_BELOW) & (np.trunc(table) == table)).all():
+        raise ValueError("expected only whole numbers")
+    return torch.from_numpy(table.astype(dtype, copy=False))
 
 
 def _find_fault(path: Path, dtype: DTypeLike) -> str | None:
     """Read again to name the first bad line: NumPy's row numbers are not line numbers."""
     whole = np.issubdtype(dtype, np.integer)
-    convert = np.int64 if whole else float
     width = None
     for number, line in enumerate(_lines(path), start=1):
-        if not line.strip(_BLANK):
+        if not _holds_data(line):
             continue
         cells = line.split(",")
         for cell in cells:
             try:
-                convert(cell.strip().strip('"'))
-            except (ValueError, OverflowError):
+                value = float(cell.strip().strip('"'))
+            except ValueError:
+                value = None
+            if value is None or (whole and not (value.is_integer() and abs(value) < _EXACT_BELOW)):
                 return (
-                    f"line {number} holds {cell.strip()[:40]!r}; expected only "
+                    f"row {number} holds {cell.strip()[:40]!r}; expected only "
                     f"{'whole ' if whole else ''}numbers, separated by commas, with no header"
                 )
         width = width or len(cells)
         if len(cells) != width:
-            return f"line {number} has {len(cells)} values, earlier lines have {width}"
+            return f"row {number} has {len(cells)} values, earlier rows have {width}"
     return None

@@ -44,9 +44,10 @@ def read_npz(path: Path, *, with_features: bool, unlabelled: str | None) -> Grap
         warnings.warn(f"{path}: ignoring {', '.join(unused)}", stacklevel=4)
     names = {field: arrays[keys.pop(field)] for field in _OPTIONAL_NAMES if field in keys}
 
-    if arrays[keys["y"]].dtype.kind in "SU" and arrays[keys["y"]].ndim == 1:
+    labels = arrays[keys["y"]]
+    if labels.dtype.kind in "SU" and labels.shape[1:] in ((), (1,)):
         y, class_names, marks = encode_labels(
-            _to_text(arrays[keys["y"]]),
+            _to_text(labels),
             unlabelled=unlabelled,
             source=path,
             where=lambda row: f"{path}: {keys['y']}[{row}]",

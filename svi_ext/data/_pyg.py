@@ -45,6 +45,8 @@ def fields_from_arrays(source: object, arrays: Mapping[str, Tensor]) -> dict[str
             f"{source}: expected y [N], one class for each node, and x [N, F]; got y "
             f"{list(labels.shape)} and x {x if x is None else list(x.shape)}"
         )
+    if x is not None and x.shape[1] == 0:
+        x = None
     y = to_classes(f"{source}: y", labels)
     if x is not None:
         check_fits(f"{source}: x of shape {list(x.shape)}", 4 * x.numel())
@@ -79,7 +81,7 @@ def _splits(source: object, arrays: Mapping[str, Tensor], y: Tensor) -> dict[str
 
 def _to_ids(name: str, values: Tensor, num_nodes: int) -> Tensor:
     ids = values.long()
-    if (ids != values).any():
+    if values.dtype == torch.bool or (ids != values).any():
         raise ValueError(f"{name}: node ids must be whole numbers")
     check_node_ids(name, ids, num_nodes)
     return ids

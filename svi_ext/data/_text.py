@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ _SAMPLE_BYTES = 1 << 14
 
 
 def read_lines(
-    path: Path, *, bytes_per_char: int, bytes_per_cell: int, fallback: str
+    path: Path, *, bytes_per_char: int, bytes_per_cell: int, fallback: str = "utf-8"
 ) -> Iterator[str]:
     """The lines, without their breaks. The last is empty if the file ends with a break.
 
@@ -26,24 +27,17 @@ def read_lines(
     """
     chunks = _read_chunks(path, bytes_per_char, bytes_per_cell)
     head = next(chunks, b"")
-    encoding = _evident_encoding(head) or fallback
+    # By the byte-order mark, or else by the zero bytes of wide ASCII. Nothing in it is about JSON.
+    evident = json.detect_encoding(head)
+    encoding = fallback if evident == "utf-8" else evident
     newlines, pending = io.IncrementalNewlineDecoder(None, translate=True), ""
     for chunk in codecs.iterdecode(itertools.chain([head], chunks), encoding):
         if "\0" in chunk:
             raise ValueError(f"{path}: this is not a text file; save the table as CSV")
-        *lines, pending = (pending + newlines.decode(chunk)).split("\n")
+        text = newlines.decode(chunk.replace("\ufeff", ""))  # Joined files keep their marks.
+        *lines, pending = (pending + text).split("\n")
         yield from lines
     yield from (pending + newlines.decode("", final=True)).split("\n")
-
-
-def _evident_encoding(head: bytes) -> str | None:
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a byte-order mark, ASCII characters give it away: every other byte is zero.
-    is_zero = tuple(byte == 0 for byte in head[:4])
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(is_zero)
 
 
 def _read_chunks(path: Path, bytes_per_char: int, bytes_per_cell: int) -> Iterator[bytes]:

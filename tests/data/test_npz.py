@@ -35,13 +35,18 @@ def save(tmp_path):
         {**csr("adj_matrix.", ADJACENCY), "attr_matrix": X, "labels": PLAIN["y"]},
         {"X": X.astype(">f2"), "edges": EDGES.T.astype("u1"), "Y": [[0], [1], [1], [np.nan]]},
         {"features": np.asfortranarray(X), "edges": EDGES * 1.0, "labels": ["a", "b", "b", ""]},
+        PLAIN | {"y": [["a"], ["b"], ["b"], [""]]},
     ],
-    ids=["plain", "gnn-benchmark", "dense-attributes", "other-types", "text-labels"],
+    ids=["plain", "gnn-benchmark", "dense-attributes", "other-types", "text-labels", "text-column"],
 )
 def test_every_layout_gives_the_same_graph(save, arrays):
     data = load_graph(save(arrays))
     assert (data.x.tolist(), data.edge_index.tolist()) == (X.tolist(), EDGES.tolist())
     assert (data.y.tolist(), data.train_index) == ([0, 1, 1, -1], None)
+
+
+def test_no_columns_are_no_features(save):
+    assert load_graph(save(PLAIN | {"x": X[:, :0]})).x is None
 
 
 def test_names_and_a_split_are_kept(save):
@@ -62,6 +67,7 @@ def test_names_and_a_split_are_kept(save):
         (PLAIN | {"y": [0, 1, 0.5, 1]}, "y: row 3 holds 0.5"),
         (PLAIN | {"edge_index": EDGES + 1}, r"edge_index: node id 4 is outside 0\.\.3"),
         (PLAIN | {"edge_index": EDGES / 2}, "edge_index: node ids must be whole"),
+        (PLAIN | {"edge_index": EDGES > 0}, "edge_index: node ids must be whole"),
         (PLAIN | {"edge_index": EDGES[0]}, "edge_index must be .*shape"),
         (PLAIN | {"edge_index": None, "edges": EDGES[:, :2]}, "edges: .*may be rows or columns"),
         (PLAIN | {"train_idx": [0]}, "has train_idx; give one each"),

@@ -42,8 +42,9 @@ def test_features_split_and_edges_may_be_absent(ogb_folder):
         b"\xef\xbb\xbf0,1\n1,0\n2,1\n3,0\n",
         b'"0","1"\n\n1, 0\n2,1 \n3,0\n,\n \n',
         "0,1\n1,0\n2,1\n3,0\n".encode("utf-16"),
+        b"# source,target\n0.000e+00,1.000e+00\n1,0\n2.0,1\n3,0\n",
     ],
-    ids=["crlf", "bom", "quotes-and-blanks", "utf-16"],
+    ids=["crlf", "bom", "quotes-and-blanks", "utf-16", "savetxt"],
 )
 def test_unpacked_and_resaved_files_read_the_same(ogb_folder, name, content):
     (ogb_folder / "raw/edge.csv.gz").unlink()
@@ -54,11 +55,14 @@ def test_unpacked_and_resaved_files_read_the_same(ogb_folder, name, content):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("raw/edge", "source,target\n0,1\n", "line 1 holds 'source'"),
-        ("raw/edge", "0;1\n", "line 1 holds '0;1'.*separated by commas"),
-        ("raw/edge", "0,1\n\n1,0.5\n", "line 3 holds '0.5'.*whole numbers"),
-        ("raw/edge", f"0,{2**64}\n", "line 1 holds"),
-        ("raw/edge", "0,1\n1\n", "line 2 has 1 values, earlier lines have 2"),
+        ("raw/edge", "source,target\n0,1\n", "row 1 holds 'source'"),
+        ("raw/edge", "0;1\n", "row 1 holds '0;1'.*separated by commas"),
+        ("raw/edge", "0,1\n\n1,0.5\n", "row 3 holds '0.5'.*whole numbers"),
+        ("raw/edge", f"0,{2**64}\n", "row 1 holds"),
+        ("raw/edge", "0,1\n1,nan\n", "row 2 holds 'nan'.*whole numbers"),
+        ("raw/node-feat", "1,2\n\u22121,2\n", "row 2 holds '\u22121'"),
+        ("split/time/train", "# ids\n0\n#N/A\n", "row 3 holds '#N/A'"),
+        ("raw/edge", "0,1\n1\n", "row 2 has 1 values, earlier rows have 2"),
         ("raw/edge", "0,1,2\n", "3 values, expected 2"),
         ("raw/edge", "0,1\n", "1 rows, but num-edge-list says 4"),
         ("raw/edge", "0,1\n1,0\n2,1\n3,5\n", r"node id 5 is outside 0\.\.4"),
@@ -72,7 +76,7 @@ def test_unpacked_and_resaved_files_read_the_same(ogb_folder, name, content):
         ("raw/node-label", "0,1\n" * 5, "2 values, expected 1"),
         ("raw/node-feat", "1,2\n" * 4, "4 rows, but num-node-list says 5"),
         ("raw/node-feat", "1,2\n" * 4 + "1,nan\n", "row 5 holds NaN"),
-        ("raw/node-feat", "1,2\n" * 4 + "1,\n", "line 5 holds ''"),
+        ("raw/node-feat", "1,2\n" * 4 + "1,\n", "row 5 holds ''"),
         ("split/time/valid", "", "empty"),
         ("split/time/test", "7\n", "node id 7 is outside"),
         ("split/time/test", "0\n", "node 0 is listed twice"),

@@ -47,10 +47,10 @@ def save(rng, path, header, rows):
 @pytest.mark.parametrize("seed", range(150))
 def test_any_form_loads_to_the_graph_it_was_written_from(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
+    count, width = rng.choice([9, 14, 40, 260]), rng.randint(1, 5)
     if seed % 3 == 0:  # Seams everywhere, as in a large file.
         monkeypatch.setattr("svi_ext.data._text._CHUNK_BYTES", 7)
-        monkeypatch.setattr("svi_ext.data._tables.table._BLOCK_CELLS", 40)
-    count, width = rng.choice([9, 14, 40, 260]), rng.randint(1, 5)
+        monkeypatch.setattr("svi_ext.data._tables.table._BLOCK_CELLS", 2 * count)
     ids = list(map(rng.choice(ID_FORMS), rng.sample(range(5000), count)))
     classes = rng.choice(LABEL_SETS)
     labels = [*classes, *rng.choices([*classes, ""], k=count - 3)]
@@ -101,8 +101,12 @@ def test_what_pandas_writes(tmp_path, index):
         "sep=;\nid;f;label;\n1;1.234,5;a;\n2;\u22122;b;\n3;0;a;\n",
         "id, f, label\n1, 1234.5, a\nid, f, label\n2, -2, b\n3, 0, a",
         'Nodes,,\n,,\nid,f,label\n1,"1,234.50",a\n2,-2,b\n3,0,a\n',
+        "\ufeffid,f,label\n1,1234.5,a\n\ufeffid,f,label\n2,-2,b\n3,0,a\n",
+        "id,f,label\n1,1234.5,a;z\n2,-2,b;z\n3,0,a;z\n",
+        "1,1234.5,a|z\n2,-2,b|z\n3,0,a|z\n",
+        "id f label\n1 1234,5 a\n2 -2,0 b\n3 0,0 a\n",
     ],
-    ids=["r", "savetxt", "spreadsheet-as-shown", "joined-by-hand", "padded-title"],
+    ids=lambda value: "",
 )
 def test_what_other_programs_write(tables, nodes):
     data = load_graph(tables(nodes, "# Nodes: 3\n# FromNodeId\tToNodeId\n1\t2\n3\t1\n"))
@@ -131,6 +135,11 @@ def test_accents_match_composed_or_not_and_ids_stay_as_written(tables):
 def test_marks_for_no_label(tables, labels, unlabelled, y):
     rows = "".join(f"{i},{label}\n" for i, label in enumerate(labels.split(), 1))
     assert load_graph(tables("id,label\n" + rows), unlabelled=unlabelled).y.tolist() == y
+
+
+def test_a_stray_label_is_pointed_out(tables):
+    data = load_graph(tables("id,label\n1,a\n2,b\n3,a\n4,b\n5,b # checked\n"))
+    assert "1 class(es) have only one node, such as 'b # checked'" in data.notes[0]
 
 
 def test_a_column_may_change_type_between_blocks(tables, monkeypatch):

@@ -61,9 +61,9 @@ def find_node_columns(table: Table, choices: Choices) -> NodeColumns:
     ignored = [_locate(table, choice) for choice in choices.get("ignore", ())]
     free = [column for column in _filled_columns(table) if column not in ignored]
     roles = _claim(table, NODE_ROLES, choices, free)
-    masks = {role: _named(table, role, free) for role in MASK_ROLES}
-    # One column called "val" or "test" may well be a feature.
-    if "split" not in roles and sum(map(bool, masks.values())) > 1:
+    masks = [table.name(c) for role in MASK_ROLES for c in _named(table, role, free)[:1]]
+    # One column called "val" or "test" may well be a feature, unlike "test_mask" or "is_test".
+    if "split" not in roles and (len(masks) > 1 or re.search("^is|mask$", _plain("".join(masks)))):
         roles |= _claim(table, MASK_ROLES, {}, free)
 
     id_is_assumed = "id" not in roles

@@ -110,6 +110,10 @@ def _read_labels(
     if marks:
         count = int((y == UNLABELLED).sum())
         nodes.notes.append(f"{count:,} node(s) have no label ({', '.join(map(repr, marks))})")
+    sizes = torch.bincount(y[y != UNLABELLED]).tolist()
+    # A misspelt label makes a class of its own.
+    if lone := [name[:40] for name, size in zip(names, sizes, strict=True) if size == 1]:
+        nodes.notes.append(f"{len(lone):,} class(es) have only one node, such as {lone[0]!r}")
     return y, names
 
 
@@ -130,8 +134,9 @@ def _read_edges(
     if edges.names and not any(map(is_role, edges.names)) and any(map(str.isalpha, ids)):
         edges.warn(f"took {edges.names[:4]} for a header, since these are no node ids")
     columns = list(find_edge_columns(edges, choices))
-    codes, ends = pd.factorize(edges.read(text=columns)[columns].to_numpy().ravel())  # [2 E]
-    ends = [end.strip() for end in ends]
+    cells = edges.read(text=columns)[columns].to_numpy().ravel()  # [2 E]
+    codes, distinct = pd.factorize(cells)
+    ends = [end.strip() for end in distinct]
     if not rows.keys() >= set(ends):
         plain = {canonical(node): row for node, row in rows.items()}
         if len(plain) == len(rows):
@@ -140,12 +145,20 @@ def _read_edges(
     pairs = np.array([rows.get(end, -1) for end in ends], np.int64)[codes]
     if (unknown := np.flatnonzero(pairs < 0)).size:
         row, side = divmod(int(unknown[0]), 2)
+        end = ends[codes[unknown[0]]]
+        bare = _bare(end)
+        alike = next((node for node in ids if bare and _bare(node) == bare), None)
         raise ValueError(
-            f"{edges.where(row)}: unknown id {ends[codes[unknown[0]]][:60]!r} in "
-            f"{edges.describe(columns[side])}: it is not in {id_source} "
-            f"({len(unknown):,} such cell(s) in all); add the node or remove the edge"
+            f"{edges.where(row)}: unknown id {end[:60]!r} in {edges.describe(columns[side])}: "
+            f"it is not in {id_source} ({len(unknown):,} such cell(s) in all); "
+            + (f"is it {alike[:60]!r}?" if alike else "add the node or remove the edge")
         )
     return edges, torch.from_numpy(pairs).reshape(-1, 2).T.contiguous()
+
+
+def _bare(cell: str) -> str:
+    """Without what a spreadsheet adds or drops: thousands separators and leading zeros."""
+    return re.sub(r"[\s,.']", "", loosely(cell)).lstrip("0")
 
 
 def _shape(cell: str) -> str:

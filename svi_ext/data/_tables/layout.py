@@ -18,6 +18,7 @@ _BLANK = ' \t,;|"\xa0\x1a'
 _ERROR_CELL = "|".join(map(re.escape, SPREADSHEET_ERRORS))
 _COMMENT = re.compile(rf"\s*(?!{_ERROR_CELL})(#|%|//)+|sep=.$", re.IGNORECASE)
 _SAMPLE_ROWS = 200
+_SAMPLE_CELLS = 20
 
 _Rows = dict[int, str]  # Text by row number, from 1 as in an editor.
 
@@ -34,7 +35,7 @@ def read_table(
     lines, encoding = _decode(path)
     rows, comments = _filled_rows(lines)
     uncommented = (line for number, line in rows.items() if number not in comments)
-    separator = _find_separator(list(islice(uncommented, _SAMPLE_ROWS)) or lines)
+    separator = _find_separator(list(islice(uncommented, _SAMPLE_ROWS)) or lines, is_value)
     if len(comments) < len(rows) - 1 or any(_is_prose(line) for line in comments.values()):
         for number in comments:
             del rows[number]
@@ -54,6 +55,13 @@ def read_table(
         f"skipped row {number} as a title ({rows[number][:40]!r})"
         for number in numbers[: start - (header is not None)]
     ]
+    for number in numbers[:start]:
+        cells = re.findall(f"[^{_BLANK}]+", rows[number])
+        if len(cells) == width and all(map(is_value, cells)) and separator not in rows[number]:
+            raise ValueError(
+                f"{path}: row {number} looks like data, but other rows are separated by "
+                f"{_SEPARATORS[separator]}; use one separator"
+            )
     header_row = numbers[start - 1] if header else None
     first_row = numbers[start] if start < len(numbers) else len(lines) + 1
 
@@ -87,7 +95,7 @@ def read_table(
             + ("is the file cut short?" if number == numbers[-1] else "complete it or remove it")
         )
     if encoding != _ENCODINGS[0]:
-        notes.append(f"not UTF-8, so read as {encoding}")
+        notes.append(f"not UTF-8, so read as {encoding} (if names look wrong, save it as UTF-8)")
     ends_mid_row = numbers[-1:] == [len(lines)]
     if ends_mid_row:
         notes.append("took the last row as whole, though no line break ends it")
@@ -111,8 +119,12 @@ def _decode(path: Path) -> tuple[list[str], str]:
         try:
             lines = read_lines(path, bytes_per_char=3, bytes_per_cell=20, fallback=encoding)
             return list(lines), encoding
-        except UnicodeError:
-            continue
+        except UnicodeError as error:
+            if getattr(error, "reason", "") == "unexpected end of data":
+                raise ValueError(
+                    f"{path}: the text is truncated inside its last character; "
+                    "if it is whole, add a line break"
+                ) from None
     raise ValueError(f"{path}: the text is truncated or not in the encoding that it declares")
 
 
@@ -134,12 +146,21 @@ def _is_prose(comment: str) -> bool:
     return not _COMMENT.sub("", comment, count=1)[:1].isalnum()
 
 
-def _find_separator(lines: list[str]) -> str:
+def _find_separator(lines: list[str], is_value: Callable[[str], bool]) -> str:
     sample = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in lines[:_SAMPLE_ROWS]]
     sample = sample[len(sample) // 2 :]
     counts = {mark: sum(mark in line for line in sample) for mark in _SEPARATORS}
     # The first that most rows hold, or else the most common.
-    return max(counts, key=lambda mark: min(counts[mark], len(sample) // 2 + 1))
+    first = max(counts, key=lambda mark: min(counts[mark], len(sample) // 2 + 1))
+
+    def share_of_values(mark: str) -> float:
+        cells = [cell for line in sample for cell in line.split(mark)[:_SAMPLE_CELLS]]
+        return sum(is_value(cell.strip()) for cell in cells) / max(len(cells), 1)
+
+    # But a mark that leaves no value whole is part of a cell, as in "1,0.5,a;b" or "1 0,5 a".
+    other = " " if first == "," else ","
+    is_inside = first != "\t" and not share_of_values(first) and share_of_values(other) > 1 / 2
+    return other if is_inside and counts[other] > len(sample) / 2 else first
 
 
 def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:

@@ -1,6 +1,7 @@
 """The split of a node table, from one column of words or from three of truth values."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from svi_ext.data._tables.table import Table
 _NO_SPLIT = MISSING | {"none", "unused", "-"}
 
 
-def read_splits(table: Table, cells: Mapping[str, list[str]], y: Tensor) -> dict[str, Tensor]:
+def read_splits(table: Table, cells: Mapping[str, list[str]], y: Tensor) -> dict[str, Any]:
     """The split fields of a ``GraphData``, from the cells of each role."""
     if "split" in cells:
         meanings = {**dict.fromkeys(_NO_SPLIT, ""), **SPLIT_WORDS}
