@@ -1,8 +1,9 @@
 """`Y = dropout(phi(norm(conv(X))))`: torch's convolution, followed by the fused tail.
 
 The primitives take matrices with a column for each feature. A channels-last image is one as it
-stands, [N H W, C]. A contiguous image is read as [N, C H W], in which each channel is spread over
-H W columns, so that neither layout is ever transposed.
+stands, [N H W, C]. A norm or a softmax needs that form, so the layer then works channels-last
+inside, as oneDNN's and cuDNN's convolutions tend to anyway. Other tails treat all elements alike,
+and read a contiguous image as [N, C H W].
 """
 
 from dataclasses import dataclass
@@ -34,33 +35,29 @@ class Geometry(NamedTuple):
 class _Call:
     backend: str
     geometry: Geometry
-    channels_last: bool
+    channels_last: bool  # the layout outside
+    by_pixel: bool  # whether the layout inside is channels-last
     skip: bool
     tail: Tail  # without its norm, which the forward finds
     eps: float | None  # None without a norm
     fixed_moments: Tensor | None
 
     def matrix(self, image: Tensor) -> Tensor:
-        if self.channels_last:
+        if self.by_pixel:
             return image.permute(0, 2, 3, 1).flatten(0, 2)
         return image.flatten(1)
 
     def image(self, matrix: Tensor, shape: torch.Size) -> Tensor:
         n, c, h, w = shape
-        if self.channels_last:
+        if self.by_pixel:
             return matrix.view(n, h, w, c).permute(0, 3, 1, 2)
         return matrix.view(shape)
 
-    def spread(self, per_channel: Tensor | None, shape: torch.Size) -> Tensor | None:
-        """[K, C] -> [K, columns]."""
-        if per_channel is None or self.channels_last:
-            return per_channel
-        return per_channel[:, :, None].expand(-1, -1, shape[2] * shape[3]).flatten(1).contiguous()
+    def inside(self, image: Tensor) -> Tensor:
+        return image.contiguous(memory_format=torch.channels_last) if self.by_pixel else image
 
-
-def _by_channel(per_column: Tensor, channels: int) -> Tensor:
-    """[K, columns] -> [K, C, the columns of one channel]."""
-    return torch.unflatten(per_column, 1, (channels, -1))
+    def outside(self, image: Tensor) -> Tensor:
+        return image if self.channels_last else image.contiguous()
 
 
 class _Conv(torch.autograd.Function):
@@ -75,21 +72,20 @@ class _Conv(torch.autograd.Function):
         call: _Call,
     ) -> tuple[Tensor, Tensor | None]:
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-        u = torch.convolution(x, weight, bias, *call.geometry.arguments())
+        u = torch.convolution(call.inside(x), weight, bias, *call.geometry.arguments())
         shape, rows = u.shape, call.matrix(u)
 
         norm = batch_moments = None
         if call.eps is not None:
             moments = call.fixed_moments
             if moments is None:
-                means, variances = _by_channel(_norm.batch_moments(call.backend, rows), shape[1])
-                between, mean = torch.var_mean(means, 1, correction=0)
-                moments = batch_moments = torch.stack([mean, variances.mean(1) + between])
+                moments = batch_moments = _norm.batch_moments(call.backend, rows)
                 ctx.mark_non_differentiable(batch_moments)
             norm = _norm.coefficients(moments, call.eps, gamma, beta)
-        tail = call.tail._replace(norm=call.spread(norm, shape))
+        tail = call.tail._replace(norm=norm)
         y = rows if tail.is_identity else ops.activate(call.backend, rows, *tail)
-        y = call.image(y, shape).detach()  # autograd forbids changing a Function's view in place
+        # Autograd forbids changing a Function's view in place.
+        y = call.outside(call.image(y, shape)).detach()
 
         kept: Tensor | None = u
         if norm is None and tail.activation is None:
@@ -107,35 +103,35 @@ class _Conv(torch.autograd.Function):
         needs = need_x, need_weight, need_bias, _, _ = ctx.needs_input_grad[:5]
         x, weight, u, norm = ctx.saved_tensors
         shape, skip = grad.shape, call.skip and call.tail.activation is not None
-        tail = call.tail._replace(norm=call.spread(norm, shape))
+        tail = call.tail._replace(norm=norm)
+        x, grad = call.inside(x), call.inside(grad)
         rows, u = call.matrix(grad), None if u is None else call.matrix(u)
 
         d_x = d_weight = d_bias = d_gamma = d_beta = means = None
-        if norm is not None or need_bias:
-            sums = _by_channel(ops.cotangent_sums(call.backend, rows, u, *tail), shape[1]).sum(2)
-            count, fixed = shape[0] * shape[2] * shape[3], call.fixed_moments is not None
+        if norm is not None:
+            sums = ops.cotangent_sums(call.backend, rows, u, *tail)
             d_bias, d_gamma, d_beta, means = _norm.parameter_directions(
-                sums, norm, count, skip=skip, fixed=fixed
+                sums, norm, rows.shape[0], skip=skip, fixed=call.fixed_moments is not None
             )
-            means = call.spread(means, shape)
 
-        def pull_back(skipped: bool, to_x: bool, to_weight: bool) -> tuple[Tensor, ...]:
+        def pull_back(skipped: bool, *wanted: bool) -> tuple[Tensor, ...]:
             cotangent = grad
             if not (tail._replace(activation=None) if skipped else tail).is_identity:
                 found = ops.cotangents(call.backend, rows, u, means, skipped, not skipped, *tail)
                 cotangent = call.image(found, shape)
-            wanted = to_x, to_weight, False
             results: tuple[Tensor, ...] = torch.ops.aten.convolution_backward(
-                cotangent, x, weight, None, *call.geometry.arguments(), wanted
+                cotangent, x, weight, shape[1:2], *call.geometry.arguments(), wanted
             )
             return results
 
         # One cotangent at a time: the convolution wants each contiguous, and only one is held.
-        if skip and need_weight:
-            d_weight = pull_back(True, False, True)[1]
-            d_x = pull_back(False, True, False)[0] if need_x else None
-        elif need_x or need_weight:
-            d_x, d_weight = pull_back(False, need_x, need_weight)[:2]
+        need_sums = need_bias and norm is None
+        if need_weight or need_sums:
+            d_x, d_weight, sums = pull_back(skip, need_x and not skip, True, need_sums)
+            d_bias = sums if need_sums else d_bias
+        if need_x and (skip or not (need_weight or need_sums)):
+            d_x = pull_back(False, True, False, False)[0]
+        d_x = call.outside(d_x) if need_x and d_x is not None else None
         found = d_x, d_weight, d_bias, d_gamma, d_beta
         return *(d if need else None for d, need in zip(found, needs, strict=True)), None
 
@@ -166,7 +162,8 @@ def fused_conv2d(
     call = _Call(
         backend=variant_for(x),
         geometry=geometry,
-        channels_last=channels_last or not ACTIVATIONS[activation].elementwise,
+        channels_last=channels_last,
+        by_pixel=channels_last or norm is not None or not ACTIVATIONS[activation].elementwise,
         skip=rule == "svi",
         tail=Tail(activation, None, dropout, seed),
         eps=None if norm is None else norm.eps,
@@ -174,4 +171,4 @@ def fused_conv2d(
     )
     gamma, beta = (None, None) if norm is None else (norm.weight, norm.bias)
     y, moments = _Conv.apply(x, weight, bias, gamma, beta, call)  # type: ignore[no-untyped-call]
-    return y if channels_last else y.contiguous(), moments
+    return y, moments

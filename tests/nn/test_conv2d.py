@@ -89,8 +89,9 @@ def test_float32_odd_shapes_and_frozen_parameters(device):
     layer = layer_of(device, activation="tanh", dtype=dtype)
     check(layer, features(4, 5, 7, device=device, dtype=dtype))
     check(layer, image(device, dtype=dtype).detach().transpose(2, 3))
-    layer.weight.requires_grad_(False)
-    check(layer, image(device, dtype=dtype))
+    for theta in (layer.weight, layer.bias):
+        theta.requires_grad_(False)
+        check(layer, image(device, dtype=dtype))
 
 
 @pytest.mark.parametrize("norm", NORMS)
