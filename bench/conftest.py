@@ -33,9 +33,10 @@ def contest(request, benchmark, device):
 
     An entry is a builder, `(builder, environment)` or `(builder, environment, its own inputs)`.
     `agree` lists pairs of names whose first steps must match within `tolerance(tensor name)`.
+    Entries named in `untimed` serve that check alone.
     """
 
-    def run(entries, inputs, *, agree, tolerance, threads=None):
+    def run(entries, inputs, *, agree, tolerance, threads=None, untimed=()):
         threads = threads or torch.get_num_threads()
         with ExitStack() as stack:
 
@@ -52,6 +53,8 @@ def contest(request, benchmark, device):
                 check_agreement(f"{a} and {b}", field[a].first, field[b].first, tolerance)
                 for a, b in agree
             ]
+            for name in untimed:
+                field.pop(name).close()
             for contestant in field.values():
                 contestant.first = None
                 contestant.warm_up()

@@ -20,22 +20,28 @@ AGAINST_STOCK = {
     "bags eager": (stock, ENVIRONMENT),
     "bags compiled": (partial(stock, compiled=True), ENVIRONMENT),
 }
-STOCK_PAIRS = [("backprop", name) for name in list(AGAINST_STOCK)[2:]]
+
+
+def checked(contest, entries, inputs, **options):
+    """Holds SVI to an untimed Algorithm 1, and every backprop peer to our backprop rule."""
+    peers = [name for name in entries if name not in ("svi", "backprop", "matmul floor")]
+    agree = [("svi", "algorithm 1"), *(("backprop", name) for name in peers)]
+    entries = {**entries, "algorithm 1": (steps.algorithm1, ENVIRONMENT)}
+    contest(entries, inputs, agree=agree, tolerance=tolerance, untimed=["algorithm 1"], **options)
 
 
 @pytest.mark.parametrize("hidden", [128, 256, 512])
 @on_arxiv
 def test_step_against_stock(contest, graph, hidden):
     entries = {**AGAINST_STOCK, "matmul floor": (steps.matmul_floor, ENVIRONMENT)}
-    contest(entries, step_inputs(graph, hidden), agree=STOCK_PAIRS, tolerance=tolerance)
+    checked(contest, entries, step_inputs(graph, hidden))
 
 
 @on_arxiv
 def test_step_on_one_thread(contest, device, graph):
     if device.type != "cpu":
         pytest.skip("threads matter on a CPU")
-    inputs = step_inputs(graph, 256)
-    contest(AGAINST_STOCK, inputs, agree=STOCK_PAIRS, tolerance=tolerance, threads=1)
+    checked(contest, AGAINST_STOCK, step_inputs(graph, 256), threads=1)
 
 
 @on_arxiv
@@ -69,6 +75,5 @@ def test_step_on_a_tenfold_graph(contest):
 def test_step_on_a_small_graph(contest, device, graph, layers, hidden):
     forms = {f"pyg {form}": partial(steps.pyg, form=form) for form in ("csr", "edge_index")}
     svi = partial(steps.captured, ours) if device.type == "cuda" else ours
-    entries = {"svi": svi, "backprop": backprop, **forms}
-    agree = [("backprop", form) for form in forms]
-    contest(entries, step_inputs(graph, hidden, layers), agree=agree, tolerance=tolerance)
+    entries = {"svi": svi, "backprop": backprop, **forms, "bags eager": (stock, ENVIRONMENT)}
+    checked(contest, entries, step_inputs(graph, hidden, layers))

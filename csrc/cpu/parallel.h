@@ -1,5 +1,5 @@
-// Threads and their scratch memory. Work is cut into tasks by its shape alone, and sums across
-// tasks are added in task order, so no result depends on the thread count or on timing.
+// Threads and their scratch memory. Sums across tasks are added in task order, so no result depends
+// on timing. Only a weight's direction, which has a task for each thread, depends on their count.
 #pragma once
 
 #include <cstdlib>

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from svi_ext import _backends
 
@@ -15,6 +16,18 @@ _ABSENT = (0, 0, 0, 0)
 _MOST_ELEMENTS = 1 << 19  # of a matrix; larger results come from the buffer pool
 
 
+def _keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def _keys_of_a_new_tensor(inference: bool) -> int:
+    with torch.inference_mode(inference), _disable_current_modes():
+        return _keys(torch.empty(0, device="cpu"))
+
+
+_PLAIN_KEYS = _keys_of_a_new_tensor(False), _keys_of_a_new_tensor(True)
+
+
 @functools.cache
 def _backend() -> "CppBackend":
     return cast("CppBackend", _backends.get("cpp"))
@@ -23,6 +36,11 @@ def _backend() -> "CppBackend":
 def serves(rows: int, outputs: int, inputs: int) -> bool:
     small = rows * max(outputs, inputs) <= _MOST_ELEMENTS
     return small and _backend().multiplies(rows, outputs, inputs)
+
+
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether `data_ptr` leads to the elements in order, unlike in a lazy zero or a wrapper."""
+    return tensor is None or (_keys(tensor) in _PLAIN_KEYS and tensor.is_contiguous())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
@@ -54,15 +72,14 @@ def dense_backward(
     grad: Tensor,
     u: Tensor | None,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     activation: int,
     skip: bool,
-    need_x: bool,
-) -> tuple[Tensor | None, Tensor, Tensor]:
-    """`dx` if needed, `dW` and `db`."""
-    rows, (outputs, inputs) = x.shape[0], weight.shape
-    d_weight, d_bias = torch.empty_like(weight), weight.new_empty(outputs)
-    d_x = torch.empty_like(x) if need_x else None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`dW`, `db`, and `dx` if there is a `weight`."""
+    (rows, outputs), inputs = grad.shape, x.shape[1]
+    d_weight, d_bias = x.new_empty(outputs, inputs), x.new_empty(outputs)
+    d_x = None if weight is None else torch.empty_like(x)
     _backend().kernels[x.dtype].dense_backward(
         (grad.data_ptr(), rows, outputs, outputs),
         _ABSENT if u is None else (u.data_ptr(), rows, outputs, outputs),
@@ -70,10 +87,10 @@ def dense_backward(
         0,
         skip,
         (x.data_ptr(), rows, inputs, inputs),
-        (weight.data_ptr(), outputs, inputs, inputs, 1) if need_x else (0, 0, 0, 0, 0),
+        (0, 0, 0, 0, 0) if weight is None else (weight.data_ptr(), outputs, inputs, inputs, 1),
         d_weight.data_ptr(),
         d_bias.data_ptr(),
         _ABSENT if d_x is None else (d_x.data_ptr(), rows, inputs, inputs),
         torch.get_num_threads(),
     )
-    return d_x, d_weight, d_bias
+    return d_weight, d_bias, d_x

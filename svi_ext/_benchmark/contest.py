@@ -66,7 +66,7 @@ class Contestant:
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(BrokenPipeError):
+        with suppress(BrokenPipeError, ValueError):  # it has died, or was closed before
             self._process.communicate()
 
     def _ask(self, *request: Any) -> Any:

@@ -100,21 +100,27 @@ def benchmark(
     }
     start = partial(Contestant, inputs=inputs, device=device, threads=threads)
     ours = partial(steps.ours, backend=_backends._request.name)  # `use_backend` reaches them
+    backprop = partial(ours, rule="backprop")
 
+    def first(build: Any, **options: Any) -> Any:
+        with start("a check", build, **options) as contestant:
+            return contestant.first
+
+    wanted = first(partial(steps.ours, backend="reference"))
     with ExitStack() as stack:
-        with start("reference", partial(steps.ours, backend="reference")) as reference:
-            wanted = reference.first
         field = {
             "svi": stack.enter_context(start("svi", ours)),
-            "backprop": stack.enter_context(start("backprop", partial(ours, rule="backprop"))),
+            "backprop": stack.enter_context(start("backprop", backprop)),
             "autograd": stack.enter_context(
                 start("autograd", steps.stock, environment=stock.ENVIRONMENT)
             ),
         }
         difference = check_agreement("svi and reference", field["svi"].first, wanted, tolerance)
-        if dropout == 0:  # torch draws other masks
-            firsts = field["backprop"].first, field["autograd"].first
-            check_agreement("backprop and autograd", *firsts, tolerance)
+        firsts = field["backprop"].first, field["autograd"].first
+        if dropout > 0:  # torch draws other masks, so these two are compared without
+            plain = {**inputs, "dropout": 0.0}
+            firsts = first(backprop, inputs=plain), first(steps.stock, inputs=plain)
+        check_agreement("backprop and autograd", *firsts, tolerance)
         for contestant in field.values():
             contestant.warm_up()
         for _ in range(rounds):

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 # Stock PyTorch gets huge pages on a CPU only through this setting, made before it starts.
 ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1"}
 
+_SPARSE_COST = 6  # features sparser than one in this many stay sparse, as ours do
+
 _Product = Callable[[Tensor, Tensor], Tensor]
+
+
+def _csr(matrix: Tensor, index_dtype: torch.dtype) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+        wide = matrix.to_sparse_csr()
+        indices = (part.to(index_dtype) for part in (wide.crow_indices(), wide.col_indices()))
+        return torch.sparse_csr_tensor(next(indices), next(indices), wide.values(), wide.shape)
 
 
 def normalised_csr(
@@ -25,14 +35,9 @@ def normalised_csr(
     scales = targets.bincount(minlength=num_nodes).float().rsqrt()
     values, shape = scales[sources] * scales[targets], (num_nodes, num_nodes)
 
-    def csr(rows: Tensor, columns: Tensor) -> Tensor:
-        wide = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, shape).to_sparse_csr()
-        indices = (part.to(index_dtype) for part in (wide.crow_indices(), wide.col_indices()))
-        return torch.sparse_csr_tensor(next(indices), next(indices), wide.values(), shape)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-        return csr(targets, sources), csr(sources, targets)
+    with torch.sparse.check_sparse_tensor_invariants():
+        matrix = torch.sparse_coo_tensor(torch.stack([targets, sources]), values, shape)
+    return _csr(matrix, index_dtype), _csr(matrix.t(), index_dtype)
 
 
 def bag_product(matrix: Tensor, x: Tensor) -> Tensor:
@@ -60,23 +65,22 @@ def _fastest_product(matrix: Tensor, width: int, bags: bool) -> _Product:
     return min(forms, key=seconds)
 
 
-def _aggregation(
-    edge_index: Tensor, num_nodes: int, width: int, bags: bool
+def _operator(
+    name: str, matrices: tuple[Tensor, Tensor], width: int, bags: bool
 ) -> Callable[[Tensor], Tensor]:
-    """`A x` with the transpose cached, as an operator so that `torch.compile` can pass over it."""
-    matrices = normalised_csr(edge_index, num_nodes, torch.int32)
+    """`matrices[0] @ x`, given its transpose, as an operator that `torch.compile` passes over."""
     product = _fastest_product(matrices[0], width, bags)
 
-    @torch.library.custom_op("svi_ext_stock::aggregate", mutates_args=())
-    def aggregate(x: Tensor, transposed: bool) -> Tensor:
+    @torch.library.custom_op(f"svi_ext_stock::{name}", mutates_args=())
+    def multiply(x: Tensor, transposed: bool) -> Tensor:
         return product(matrices[transposed], x.contiguous()).contiguous()
 
     def backward(_: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return aggregate(grad, True), None
+        return multiply(grad, True), None
 
-    aggregate.register_fake(lambda x, transposed: x.new_empty(x.shape))
-    aggregate.register_autograd(backward)
-    return lambda x: aggregate(x, False)
+    multiply.register_fake(lambda x, transposed: x.new_empty(len(matrices[transposed]), x.shape[1]))
+    multiply.register_autograd(backward)
+    return lambda x: multiply(x, False)
 
 
 class StockLayer(nn.Module):
@@ -92,19 +96,31 @@ class StockLayer(nn.Module):
 def stock_forward(
     layers: Sequence[StockLayer], x: Tensor, edge_index: Tensor, dropout: float, bags: bool
 ) -> Callable[[], Tensor]:
-    aggregate = _aggregation(edge_index, len(x), layers[0].lin.out_features, bags)
-    aggregated_x = aggregate(x)
+    width = layers[0].lin.out_features
+    aggregate = _operator("aggregate", normalised_csr(edge_index, len(x), torch.int32), width, bags)
+    if x.is_cpu and _SPARSE_COST * int(x.count_nonzero()) < x.numel():
+        sparse = _csr(x, torch.int32), _csr(x.T, torch.int32)
+        times_x, aggregated_x = _operator("times_x", sparse, width, bags), None
+    else:
+        aggregated_x = aggregate(x)
+
+    def convolve(layer: StockLayer, h: Tensor | None) -> Tensor:
+        """`h` is None for the fixed features."""
+        weight, bias = layer.lin.weight, layer.bias
+        if h is None and aggregated_x is not None:
+            return nn.functional.linear(aggregated_x, weight, bias)
+        if h is None:
+            return aggregate(times_x(weight.T)) + bias
+        if weight.shape[0] < weight.shape[1]:
+            return aggregate(layer.lin(h)) + bias
+        return nn.functional.linear(aggregate(h), weight, bias)
 
     def forward() -> Tensor:
-        h = aggregated_x
-        for index, layer in enumerate(layers):
-            if index > 0 and layer.lin.out_features < layer.lin.in_features:
-                h = aggregate(layer.lin(h)) + layer.bias
-            else:
-                h = nn.functional.linear(aggregate(h) if index else h, layer.lin.weight, layer.bias)
-            if index < len(layers) - 1:
-                h = (h if layer.norm is None else layer.norm(h)).relu_()
-                h = nn.functional.dropout(h, dropout) if dropout else h
-        return h.softmax(-1)
+        h = None
+        for layer in layers[:-1]:
+            h = convolve(layer, h)
+            h = (h if layer.norm is None else layer.norm(h)).relu_()
+            h = nn.functional.dropout(h, dropout) if dropout else h
+        return convolve(layers[-1], h).softmax(-1)
 
     return forward

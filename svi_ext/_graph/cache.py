@@ -33,6 +33,11 @@ class GraphCache:
         if inputs.is_sparse_matrix(edges):
             if weights is not None:
                 raise ValueError("a sparse matrix holds its own weights; drop edge_weight")
+            if flip:
+                raise ValueError(
+                    "flow='target_to_source' reverses an edge_index, not a sparse matrix; "
+                    "transpose the matrix and leave flow at its default"
+                )
             edges, weights, num_nodes = inputs.edges_of(edges)
             edges, weights = edges.to(x.device), weights.to(x.device)  # SciPy's are on the CPU
         elif not isinstance(edges, Tensor):

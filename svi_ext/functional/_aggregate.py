@@ -9,7 +9,14 @@ from torch import Tensor
 from svi_ext._backends import ops, variant_for
 from svi_ext._checks import check_features
 from svi_ext._graph import Adjacency, Graph
-from svi_ext.functional._common import as_matrix, count_batches, refuse_double_backward, shaped_like
+from svi_ext.functional._common import (
+    as_matrix,
+    count_batches,
+    refuse_double_backward,
+    save,
+    saved,
+    shaped_like,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class _Aggregate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor | None, call: _Call) -> Tensor:
         ctx.call = call
-        ctx.save_for_backward(None if values is None else x)
+        save(ctx, None if values is None else x)
         y: Tensor = ops.aggregate(call.backend, x, call.batches, None, None, *call.adjacency.matrix)
         return y
 
@@ -32,7 +39,7 @@ class _Aggregate(torch.autograd.Function):
         refuse_double_backward()
         call: _Call = ctx.call
         matrix, transposed = call.adjacency
-        (x,) = ctx.saved_tensors
+        (x,) = saved(ctx)
         d_x = d_values = None
         if ctx.needs_input_grad[0]:
             d_x = ops.aggregate(call.backend, grad, call.batches, None, None, *transposed)

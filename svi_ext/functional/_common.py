@@ -1,6 +1,7 @@
 """What the Functions share."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,29 @@ def check_per_feature(x: Tensor, weight: Tensor, tensors: dict[str, Tensor | Non
                     f"the layer's {name} must have shape [{weight.shape[0]}]; "
                     f"got {list(tensor.shape)}"
                 )
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward`, for tensors that `saved` will hand to kernels."""
+    ctx.save_for_backward(*tensors)
+    if not torch.compiler.is_compiling():
+        ctx.forms = _forms(tensors)
+
+
+def saved(ctx: Any) -> Any:
+    """`ctx.saved_tensors`, checked: autograd misses `.to()` on a layer, and trusts its hooks."""
+    tensors = ctx.saved_tensors
+    if not torch.compiler.is_compiling() and (forms := _forms(tensors)) != ctx.forms:
+        was, now = next(pair for pair in zip(ctx.forms, forms, strict=True) if pair[0] != pair[1])
+        raise RuntimeError(
+            f"a tensor that an svi_ext layer saved as {was} came back as {now}; don't convert or "
+            "move a layer between forward and backward, and let saved-tensor hooks restore dtypes"
+        )
+    return tensors
+
+
+def _forms(tensors: tuple[Tensor | None, ...]) -> list[Any]:
+    return [None if t is None else (t.dtype, t.shape, t.device) for t in tensors]
 
 
 def refuse_double_backward() -> None:

@@ -16,7 +16,13 @@ from svi_ext._activations import ACTIVATIONS
 from svi_ext._backends import ops, variant_for
 from svi_ext._backends.primitives import Tail, sum_dtype
 from svi_ext.functional import _norm
-from svi_ext.functional._common import as_operand, check_per_feature, refuse_double_backward
+from svi_ext.functional._common import (
+    as_operand,
+    check_per_feature,
+    refuse_double_backward,
+    save,
+    saved,
+)
 from svi_ext.functional._norm import BatchNorm
 
 
@@ -93,7 +99,7 @@ class _Conv(torch.autograd.Function):
         elif norm is None and tail.seed is None and ACTIVATIONS[tail.activation].slope_from_output:
             kept = y
         ctx.call = call
-        ctx.save_for_backward(x, weight, kept, norm)
+        save(ctx, x, weight, kept, norm)
         return y, batch_moments
 
     @staticmethod
@@ -101,10 +107,10 @@ class _Conv(torch.autograd.Function):
         refuse_double_backward()
         call: _Call = ctx.call
         needs = need_x, need_weight, need_bias, _, _ = ctx.needs_input_grad[:5]
-        x, weight, u, norm = ctx.saved_tensors
+        x, weight, u, norm = saved(ctx)
         shape, skip = grad.shape, call.skip and call.tail.activation is not None
         tail = call.tail._replace(norm=norm)
-        x, grad = call.inside(x), call.inside(grad)
+        grad = call.inside(grad)
         rows, u = call.matrix(grad), None if u is None else call.matrix(u)
 
         d_x = d_weight = d_bias = d_gamma = d_beta = means = None
@@ -119,8 +125,12 @@ class _Conv(torch.autograd.Function):
             if not (tail._replace(activation=None) if skipped else tail).is_identity:
                 found = ops.cotangents(call.backend, rows, u, means, skipped, not skipped, *tail)
                 cotangent = call.image(found, shape)
+            # Only the weight's direction reads the input's values; `dX` takes its layout.
+            layout = torch.channels_last if call.by_pixel else torch.contiguous_format
+            unread = not wanted[1] and not x.is_contiguous(memory_format=layout)
+            given = torch.empty_like(x, memory_format=layout) if unread else call.inside(x)
             results: tuple[Tensor, ...] = torch.ops.aten.convolution_backward(
-                cotangent, x, weight, shape[1:2], *call.geometry.arguments(), wanted
+                cotangent, given, weight, shape[1:2], *call.geometry.arguments(), wanted
             )
             return results
 
@@ -131,6 +141,7 @@ class _Conv(torch.autograd.Function):
             d_bias = sums if need_sums else d_bias
         if need_x and (skip or not (need_weight or need_sums)):
             d_x = pull_back(False, True, False, False)[0]
+        grad = rows = u = None  # type: ignore[assignment]  # freed before the last copy
         d_x = call.outside(d_x) if need_x and d_x is not None else None
         found = d_x, d_weight, d_bias, d_gamma, d_beta
         return *(d if need else None for d, need in zip(found, needs, strict=True)), None

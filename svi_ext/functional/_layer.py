@@ -26,6 +26,8 @@ from svi_ext.functional._common import (
     check_per_feature,
     count_batches,
     refuse_double_backward,
+    save,
+    saved,
     shaped_like,
 )
 from svi_ext.functional._norm import BatchNorm
@@ -129,7 +131,7 @@ class _Layer(torch.autograd.Function):
 
         ctx.call = call
         kept_u = u if needs_slope or norm is not None else None
-        ctx.save_for_backward(*kept_inputs, weight if needs.true_cotangent else None, kept_u, norm)
+        save(ctx, *kept_inputs, weight if needs.true_cotangent else None, kept_u, norm)
         return y, batch_moments
 
     @staticmethod
@@ -137,7 +139,7 @@ class _Layer(torch.autograd.Function):
         refuse_double_backward()
         call: _Call = ctx.call
         backend, needs = call.backend, call.needs
-        dense_input, sparse_input, weight, u, norm = ctx.saved_tensors
+        dense_input, sparse_input, weight, u, norm = saved(ctx)
         tail = call.tail._replace(norm=norm)
         if u is None:  # nothing asks for the activation's slope
             tail = tail._replace(activation=None)
@@ -228,6 +230,8 @@ def fused_layer(
     adjacency, values = (None, None) if graph is None else graph._adjacency(x.dtype)
     rows = as_matrix(x)
 
+    # An unnormalised hub's `A X` can pass float16's range where the layer's output does not.
+    may_overflow = x.dtype == torch.float16 and graph is not None and not graph._options.normalize
     tensors = rows, weight, bias, gamma, beta, values
     tracking = torch.is_grad_enabled()
     seed = torch.randint(2**32, (2,), device=x.device) if dropout > 0 else None
@@ -240,8 +244,8 @@ def fused_layer(
         fixed_moments=None if norm is None else norm.fixed_moments(sum_dtype(x.dtype)),
         adjacency=adjacency,
         batches=batches,
-        transform_first=sparse_x is not None
-        or (graph is not None and transforms_first(shape[-1], weight.shape[0])),
+        transform_first=graph is not None
+        and (sparse_x is not None or may_overflow or transforms_first(shape[-1], weight.shape[0])),
         sparse_x=sparse_x,
     )
     y, moments = _Layer.apply(*tensors, call)  # type: ignore[no-untyped-call]

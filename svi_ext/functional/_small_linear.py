@@ -9,42 +9,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from svi_ext._activations import ACTIVATIONS, Activation
-from svi_ext._backends import cpp_small, variant_for
-from svi_ext.functional._common import refuse_double_backward
+from svi_ext._activations import ACTIVATIONS
+from svi_ext._backends import cpp_small, ops, variant_for
+from svi_ext._backends.cpp_small import is_plain
+from svi_ext._backends.primitives import Tail
+from svi_ext.functional._common import refuse_double_backward, save, saved
 
 
 class _SmallLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: tuple[Activation, bool]
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: tuple[str | None, bool]
     ) -> Tensor:
-        activation = call[0]
+        activation = ACTIVATIONS[call[0]]
         if activation.slope_from_output:
             y = u = cpp_small.linear(x, weight, bias, activation.code)
         else:
             u = cpp_small.linear(x, weight, bias, 0)
             y = cpp_small.activate(u, activation.code)
-        ctx.call = call
-        ctx.save_for_backward(x, weight, u if activation.code else None)
+        ctx.call, need_x = call, ctx.needs_input_grad[0]
+        # Just what the general layer saves, since a checkpoint may recompute one by the other.
+        needs_slope = activation.code and (need_x or not call[1])
+        save(ctx, x, weight if need_x else None, u if needs_slope else None)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        activation, skip = ctx.call
-        x, weight, u = ctx.saved_tensors  # hooks may hand them back with other strides
+        x, weight, u = saved(ctx)
+        name, skip = (None, False) if u is None else ctx.call
+        if is_plain(grad) and is_plain(x) and is_plain(weight) and is_plain(u):
+            found = cpp_small.dense_backward(grad, u, x, weight, ACTIVATIONS[name].code, skip)
+        else:
+            found = ops.dense_backward("cpp", grad, u, None, x, weight, skip, *Tail(name))
         need_x, _, need_bias, _ = ctx.needs_input_grad
-        d_x, d_weight, d_bias = cpp_small.dense_backward(
-            grad.contiguous().resolve_neg(),
-            None if u is None else u.contiguous(),
-            x.contiguous(),
-            weight.contiguous(),
-            activation.code,
-            skip,
-            need_x,
-        )
-        return d_x, d_weight, d_bias if need_bias else None, None
+        return found[2] if need_x else None, found[0], found[1] if need_bias else None, None
 
 
 def small_linear(
@@ -53,7 +52,7 @@ def small_linear(
     """The layer's output, or None where the short cut doesn't apply."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or type(weight) is not nn.Parameter:
         return None
-    if not (x.is_cpu and x.layout is torch.strided and not x.is_nested and x.dim() == 2):
+    if not (is_plain(x) and x.dim() == 2):
         return None
     dtype, (rows, inputs), shape = x.dtype, x.shape, weight.shape
     applies = (
@@ -61,11 +60,11 @@ def small_linear(
         and len(shape) == 2
         and shape[1] == inputs
         and 0 not in shape
-        and _is_plain(weight, dtype)
-        and (bias is None or (type(bias) is nn.Parameter and _is_plain(bias, dtype)))
-        and (bias is None or bias.shape == (shape[0],))
-        and x.is_contiguous()
-        and not x.is_neg()
+        and weight.dtype is dtype
+        and is_plain(weight)
+        and (weight.requires_grad or not torch.is_grad_enabled())
+        and (bias is None or (type(bias) is nn.Parameter and bias.dtype is dtype))
+        and (bias is None or (is_plain(bias) and bias.shape == (shape[0],)))
         and activation in ACTIVATIONS
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._len_torch_dispatch_stack()  # a tracer must see an operator
@@ -74,10 +73,6 @@ def small_linear(
     )
     if not applies:
         return None
-    call = ACTIVATIONS[activation], rule == "svi"
+    call = activation, rule == "svi"
     y: Tensor = _SmallLinear.apply(x, weight, bias, call)  # type: ignore[no-untyped-call]
     return y
-
-
-def _is_plain(parameter: Tensor, dtype: torch.dtype) -> bool:
-    return parameter.is_cpu and parameter.dtype is dtype and parameter.is_contiguous()

@@ -82,10 +82,12 @@ def test_a_contestant_that_dies_is_named():
         Contestant("quitter", os._exit, {"status": 3}, device=torch.device("cpu"), threads=1)
 
 
-def test_the_stock_peer_does_the_same_work_as_our_backprop_rule(data, monkeypatch):
+@pytest.mark.parametrize("density", [1, 0.1])
+def test_the_stock_peer_does_the_same_work_as_our_backprop_rule(data, density, monkeypatch):
     """On a directed graph with loops and duplicates, by the form that large graphs choose."""
     monkeypatch.setattr(stock, "_fastest_product", lambda *_: stock.bag_product)
-    inputs = data.x, data.y, data.edge_index, steps.initial_weights(7, 11, 3, 3)
+    x = data.x * (torch.rand_like(data.x) < density)
+    inputs = x, data.y, data.edge_index, steps.initial_weights(7, 11, 3, 3)
     ours, theirs = steps.ours(*inputs, rule="backprop"), steps.stock(*inputs)
     for _ in range(2):  # the second step shows the update too
         got, want = ours(), theirs()

@@ -131,6 +131,21 @@ def test_an_option_that_a_graph_lacks_is_not_ignored(options, message):
         case.layer(case.x, *case.graph)
 
 
+def test_a_sparse_matrix_does_not_ignore_the_flow():
+    layer = SVIGCNConv(2, 2, activation="relu", flow="target_to_source")
+    with pytest.raises(ValueError, match="transpose the matrix"):
+        layer(torch.randn(3, 2), torch.ones(3, 3).tril().to_sparse())
+
+
+def test_an_unnormalised_hub_stays_within_float16(device):
+    layer = SVIGCNConv(8, 8, activation=None, normalize=False).to(device)
+    layer.lin.weight.data.copy_(torch.eye(8) / 128)
+    star = torch.stack([torch.arange(1, 13_001), torch.zeros(13_000).long()]).to(device)
+    with torch.autocast(device.type, torch.float16):
+        y = layer(torch.full((13_001, 8), 16.0, device=device), star)
+    assert y[0].tolist() == [13_000 * 16 / 128] * 8
+
+
 @pytest.mark.parametrize("option", [{"aggr": "mean"}, {"node_dim": 0}, {"flow": "up"}], ids=str)
 def test_unsupported_options_are_refused(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} must be one of"):
