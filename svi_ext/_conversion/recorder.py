@@ -4,10 +4,13 @@ Node metadata: `scope`, the module whose code last held the value; `region`, its
 `changes`, the node that it overwrites; `sized`, set where it is a size or the like, not a tensor.
 """
 
+import dis
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +51,11 @@ def check_type(value: Any, kinds: Any, assumed: bool) -> None:
             f"the converted forward asks isinstance(value, {kinds}), and was traced for a tensor, "
             f"but the value is a {type(value).__name__}; revert the model and use SVILayer"
         )
+
+
+def _check_assert(value: Any, passing: bool, place: str) -> None:
+    if bool(value) != passing:
+        raise AssertionError(f"the model's assert failed ({place})")
 
 
 class Value(fx.Proxy):
@@ -150,8 +158,20 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
         if isinstance(changed, Value):
             node.meta["changes"], changed.node = changed.node, node
             return changed
+        return self.proxy(node)
+
+    def proxy(self, node: fx.Node) -> Value:
         value = Value(node, self)
         self.values.append(weakref.ref(value))
+        return value
+
+    def attribute(self, module: nn.Module, name: str, tensor: Tensor) -> Any:
+        """Stands for a parameter or buffer, which is looked up again at each call."""
+        if id(tensor) not in self._slots:  # of a module outside the model
+            return tensor
+        self._slots[id(tensor)] = module, name  # tied weights have several holders
+        value = self.proxy(self.create_arg(tensor))
+        value.example = tensor
         return value
 
     def create_arg(self, a: Any) -> Any:
@@ -169,6 +189,18 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
             return a
 
     def to_bool(self, obj: fx.Proxy) -> bool:
+        """Of an `assert` it takes the passing branch, and repeats the check at each call."""
+        frame = sys._getframe(2)
+        steps = [s for s in dis.get_instructions(frame.f_code) if s.offset >= frame.f_lasti]
+        jump, following, *_ = (s for s in steps if s.opname not in ("TO_BOOL", "NOT_TAKEN"))
+        if jump.opname.startswith("POP_JUMP"):
+            taken = jump.opname.endswith("TRUE")  # the value for which it jumps
+            targets = [(s, not taken) for s in steps if s.offset == jump.argval]
+            for step, passing in ((following, taken), *targets):
+                if step.opname == "LOAD_ASSERTION_ERROR" or step.argval is AssertionError:
+                    place = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
+                    self.create_proxy("call_function", _check_assert, (obj, passing, place), {})
+                    return passing
         raise TypeError("its control flow depends on a tensor")
 
     def iter(self, obj: fx.Proxy) -> Any:

@@ -100,7 +100,7 @@ class _Walk:
                 return
             doubt = f"the forward of {path} can't be traced: {plan.trace.refused[module]}"
         elif hasattr(module, "_svi_rule") and doubt is None:
-            doubt = f"convert can't see inside {path}, a {type(module).__name__}"
+            doubt = f"convert can't see inside {path} ({type(module).__name__})"
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 yield _true((module, name), "it lies in no SVI layer with an activation", doubt)
@@ -163,7 +163,7 @@ class _Walk:
 
     def _untraced(self, plan: Plan, node: fx.Node) -> str:
         module = node.meta["module"]
-        why = "it has hooks" if is_hooked(module) else f"it is a {type(module).__name__}"
+        why = "it has hooks" if is_hooked(module) else f"{type(module).__name__} is not traced"
         why = plan.trace.refused.get(module, why)
         return f"{self._paths[module]}, which runs on its own because {why}"
 

@@ -114,7 +114,9 @@ class Runner:
             if len(rules) == 1:
                 first = layer.g[0]
                 args, kwargs = fx.node.map_arg((first.args, first.kwargs), values.__getitem__)
-                y: Tensor | None = run_chain(layer.chain, rules.pop(), self._graphs, *args, **kwargs)
+                y: Tensor | None = run_chain(
+                    layer.chain, rules.pop(), self._graphs, *args, **kwargs
+                )
                 if y is not None:
                     return y
         skipping = any(self.skips(holder) for n in layer.g for holder, _ in parameters_of(n))

@@ -25,7 +25,8 @@ from svi_ext._conversion.state import Snapshot, is_plain
 
 _LOCK = threading.RLock()  # a trace replaces names in shared namespaces
 _active = threading.local()
-_LIBRARIES = ("math", "torch_geometric", "einops")  # their functions are recorded whole
+_LIBRARIES = ("math", "torch_geometric", "einops", "svi_ext.functional")  # recorded whole
+_FACTORIES = ("zeros", "ones", "empty", "rand", "randn")  # they reject a `Value` as the first size
 _CHECKPOINT = torch.utils.checkpoint.checkpoint
 _MISSING = object()
 
@@ -111,7 +112,7 @@ class _Tracer:
         outputs, self.found.spec = pytree.tree_flatten(result)
         recorder.create_proxy("output", "output", (outputs,), {})
         for node in reversed(recorder.graph.nodes):
-            if node.target is getattr and not node.users:  # a method that was then called
+            if (node.target is getattr or node.op == "get_attr") and not node.users:
                 recorder.graph.erase_node(node)
         self.found.nodes = list(recorder.graph.nodes)
 
@@ -180,9 +181,8 @@ class _Tracer:
         for name, value in list(namespace.items()):
             if value is _CHECKPOINT:
                 self._replace(namespace, name, value, self._checkpoint)
-            elif (
-                inspect.isroutine(value)
-                and str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES
+            elif inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith(
+                _LIBRARIES
             ):
                 self._replace(namespace, name, value, partial(self._record, value))
 
@@ -202,6 +202,10 @@ class _Tracer:
 
         setattr(builtins, usual.__name__, switch)
         self._undo.callback(setattr, builtins, usual.__name__, usual)
+
+    def _look_up(self, lookup: Any, module: nn.Module, name: str) -> Any:
+        found = lookup(module, name)
+        return self.recorder.attribute(module, name, found) if isinstance(found, Tensor) else found
 
     def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if function is torch.utils.checkpoint.CheckpointFunction:
@@ -226,6 +230,13 @@ class _Tracer:
                     vars(module), "_compiled_call_impl", usual, partial(self._call, module)
                 )
             self._prepare(vars(math))
+            self._prepare(vars(sys.modules["svi_ext"]))
+            for name in _FACTORIES:
+                factory = getattr(torch, name)
+                self._replace(vars(torch), name, factory, partial(self._record, factory))
+            lookup = nn.Module.__getattr__
+            self._undo.callback(setattr, nn.Module, "__getattr__", lookup)
+            setattr(nn.Module, "__getattr__", self._switch(lookup, partial(self._look_up, lookup)))  # noqa: B010
             self._replace(vars(torch.utils.checkpoint), "checkpoint", _CHECKPOINT, self._checkpoint)
             self._replace_builtin(isinstance, self._isinstance)
             self._replace_builtin(len, partial(self._record, len))

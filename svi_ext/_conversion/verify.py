@@ -164,6 +164,14 @@ def _widened(value: Any) -> Any:
     return value
 
 
+class _StayingWide(TorchFunctionMode):
+    """Keeps a model's own `x.float()` from narrowing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        narrows = func is Tensor.float and args[0].dtype not in (torch.float16, torch.bfloat16)
+        return (Tensor.double if narrows else func)(*args, **(kwargs or {}))
+
+
 class _InFloat64(TorchFunctionMode):
     """Widens what a loss brings along, such as its targets."""
 
@@ -182,7 +190,8 @@ def _run(twin: nn.Module, inputs: Any, loss: Any, inspect: Any) -> _Pass:
     try:
         with torch.random.fork_rng(devices), torch.enable_grad():
             args, kwargs = tree_map(_widened, inputs)
-            output = twin(*args, **kwargs)
+            with _StayingWide():
+                output = twin(*args, **kwargs)
             leaves = tree_leaves(output)
             tensors = [t for t in leaves if isinstance(t, Tensor) and t.requires_grad]
             if not tensors:

@@ -290,6 +290,41 @@ def test_attributes_and_arguments_are_never_stale():
     assert inspect.isbuiltin(isinstance)
 
 
+def test_sizes_reach_factories_and_parameters():
+    def first(m, x):
+        rows, _ = x.shape
+        return m.a(x + m.token.expand(rows, -1) + torch.ones(rows, 5))
+
+    def layers(m, layer, x):
+        return m.head(layer(lambda x: first(m, x), F.relu, x))
+
+    model = Net(lambda m, x: m.head(first(m, x).relu()), token=nn.Parameter(torch.randn(1, 5)))
+    assert_converts(model, layers, features(4, 5))
+
+
+def test_asserts_are_checked_at_each_call():
+    source = """def forward(m, x):
+        assert x.dim() == 2 and len(x) > 1, f"got {x.shape}"
+        assert not x.isnan().any()
+        return plain(m, x)"""
+    exec(source, names := {"plain": plain})  # pytest would rewrite the asserts
+    model = Net(names["forward"])
+    assert_converts(model, chain, features(4, 5))
+    for x, line in [(features(5), 2), (features(1, 5), 2), (features(4, 5) * torch.nan, 3)]:
+        with pytest.raises(AssertionError, match=f"line {line}"):
+            model(x)
+
+
+def test_our_aggregate_is_one_operation():
+    graph = svi_ext.Graph.from_edge_index(torch.randint(4, (2, 9)), 4)
+    model = around(lambda m, x, graph: m.head(svi_ext.aggregate(m.a(x), graph).relu()))(None)
+
+    def layers(m, layer, x, graph):
+        return m.head(layer(lambda x: svi_ext.aggregate(m.a(x), graph), F.relu, x))
+
+    assert_converts(model, layers, features(4, 5), graph)
+
+
 def test_a_wrong_guess_of_a_type_raises():
     def forward(m, x):
         out = m.rnn(x)

@@ -88,6 +88,11 @@ def test_a_trace_that_misses_something_is_caught():
     assert (found.ok, found.output_difference) == (False, pytest.approx(0.5))
 
 
+def test_a_model_that_casts_its_input():
+    model = svi_ext.convert(Net(lambda m, x: m.head(m.a(x.float()).relu())).float())
+    assert svi_ext.verify(model, torch.randint(9, (9, 5)), quiet=True)
+
+
 def test_a_model_without_layers_is_an_error():
     with pytest.raises(ValueError, match="convert"):
         svi_ext.verify(VGG(), torch.randn(VGG.shape))
