@@ -136,7 +136,7 @@ def run(arguments, variables, log, seconds):
     try:
         return process.wait(max(seconds - GRACE_SECONDS, 0))
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)  # pytest would wait for workers that it left out
         with suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
         return None
@@ -221,4 +221,7 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    # So that `run` ends its stage, and so that no stage inherits an ignored SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     sys.exit(main())
