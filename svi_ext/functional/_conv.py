@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from svi_ext._activations import ACTIVATIONS
-from svi_ext._backends import ops, variant_for
+from svi_ext._backends import buffers, ops, variant_for
 from svi_ext._backends.primitives import Tail, sum_dtype
 from svi_ext.functional import _norm
 from svi_ext.functional._common import (
@@ -60,10 +60,19 @@ class _Call:
         return matrix.view(shape)
 
     def inside(self, image: Tensor) -> Tensor:
-        return image.contiguous(memory_format=torch.channels_last) if self.by_pixel else image
+        if not self.by_pixel:
+            return image
+        return self._contiguous(image.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
     def outside(self, image: Tensor) -> Tensor:
-        return image if self.channels_last else image.contiguous()
+        return image if self.channels_last else self._contiguous(image)
+
+    def _contiguous(self, tensor: Tensor) -> Tensor:
+        traced = torch.compiler.is_compiling() or type(tensor) is not Tensor
+        if traced or self.backend != "cpp" or tensor.is_contiguous():
+            return tensor.contiguous()
+        # On the C heap, these copies fragment it: VGG-16's peak was a tenth higher.
+        return buffers.empty(tensor.dtype, *tensor.shape).copy_(tensor)
 
 
 class _Conv(torch.autograd.Function):

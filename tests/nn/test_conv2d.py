@@ -81,6 +81,12 @@ def test_the_arguments_of_conv2d(device, options):
         check(layer, image(device, layout))
 
 
+def test_an_image_large_enough_for_reused_buffers():
+    layer = layer_of("cpu", 4, 6, 3, activation="relu", norm="train")
+    for _ in range(2):
+        check(layer, image("cpu", shape=(3, 4, 111, 109)))
+
+
 def test_float32_odd_shapes_and_frozen_parameters(device):
     dtype = torch.float32
     for shape in [(1, 1, 4, 6), (5, 1, 3, 3), (2, 1, 3, 9)]:
