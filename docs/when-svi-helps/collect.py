@@ -1,4 +1,4 @@
-"""Keep the comparisons in FOLDER as results.json, and print them. Usage: python collect.py FOLDER"""
+"""Keep the comparisons in FOLDER as results.json, and print them. Usage: collect.py FOLDER"""
 
 import json
 import sys

@@ -9,7 +9,7 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -34,7 +34,7 @@ def write_predictions(
     split = np.full(data.num_nodes, "", dtype=object)
     for name, ids in splits.items():
         split[ids.cpu().numpy()] = name
-    columns = (
+    columns: tuple[Iterable[str | float], ...] = (
         data.node_ids or range(data.num_nodes),
         [names[index] for index in predicted.tolist()],
         [round(value, 6) for value in confidence.tolist()],
