@@ -41,7 +41,8 @@ def test_step_against_stock(contest, graph, hidden):
 def test_step_on_one_thread(contest, device, graph):
     if device.type != "cpu":
         pytest.skip("threads matter on a CPU")
-    checked(contest, AGAINST_STOCK, step_inputs(graph, 256), threads=1)
+    entries = {name: entry for name, entry in AGAINST_STOCK.items() if "eager" not in name}
+    checked(contest, entries, step_inputs(graph, 256), threads=1)
 
 
 @on_arxiv

@@ -122,9 +122,21 @@ SVI_INLINE void store_raw(T* to, Raw raw, int count) {
   }
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) > 2) {
-    auto* words = reinterpret_cast<int*>(to);
-    return _mm256_maskstore_epi32(words, first_words(count * sizeof(T) / 4),
-                                  bit_cast<__m256i>(raw));
+    // By halves, since a masked store takes dozens of cycles on AMD's AVX2 processors.
+    const int bytes = count * sizeof(T);
+    if (bytes == 32) return store_raw(to, raw, Whole{});
+    auto* at = reinterpret_cast<char*>(to);
+    __m128i rest = _mm256_castsi256_si128(bit_cast<__m256i>(raw));
+    if (bytes & 16) {
+      __builtin_memcpy(at, &rest, 16);
+      rest = _mm256_extracti128_si256(bit_cast<__m256i>(raw), 1);
+    }
+    if (bytes & 8) {
+      __builtin_memcpy(at + (bytes & 16), &rest, 8);
+      rest = _mm_unpackhi_epi64(rest, rest);
+    }
+    if (bytes & 4) __builtin_memcpy(at + (bytes & 24), &rest, 4);
+    return;
   }
 #endif
   __builtin_memcpy(to, &raw, count * sizeof(T));

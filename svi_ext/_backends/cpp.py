@@ -14,6 +14,8 @@ from svi_ext._checks import FLOAT_DTYPES, check_choice
 
 _WIDENED_ELEMENTS = 1 << 20  # half-precision operands reach BLAS in float32 blocks of this size
 _ABSENT = (0, 0, 0, 0, 0)
+# Features within both limits stay in the last cache level, and are gathered faster in plain order.
+_NARROW_ROW_BYTES, _CACHED_BYTES = 192, 32 << 20
 
 
 class _Pointers:
@@ -96,6 +98,9 @@ class CppBackend(Backend):
     ) -> Tensor:
         rows = batches * (matrix.offsets.shape[0] - 1)
         out, to = empty(x.dtype, rows, x.shape[1]) if into is None else into, _Pointers()
+        row_bytes = x.shape[1] * x.element_size()
+        if row_bytes <= _NARROW_ROW_BYTES and 0 < len(matrix.order) * row_bytes <= _CACHED_BYTES:
+            matrix = matrix._replace(order=matrix.order[:0])
         self.kernels[x.dtype].aggregate(
             to.csr(matrix),
             to.matrix(x),
