@@ -9,6 +9,11 @@ namespace {
 // Rows summed in the working precision before their sum joins a double.
 constexpr int64_t kSumBlock = 64;
 
+// Each run keeps rows of double sums, which would dwarf a run of one or two very wide rows.
+inline RowRuns summing_runs(int64_t rows, int64_t width) {
+  return RowRuns(rows, min(width, kTaskElements / 32));
+}
+
 template <class S>
 SVI_INLINE void add_to(S* sums, Vec<S> v) {
   store(sums, load(sums) + v);
@@ -26,7 +31,7 @@ template <class T>
 void moments(Matrix u, void* out, int threads) {
   using S = Sum<T>;
   const int64_t width = u.columns;
-  const RowRuns runs(u.rows, width);
+  const RowRuns runs = summing_runs(u.rows, width);
   const Rows<double> partial(2 * runs.count, width);
   const Rows<S> scratch(3 * threads, width);
 
@@ -87,7 +92,7 @@ template <class T>
 void cotangent_sums(Matrix grad, Matrix u, Tail tail, void* out, int threads) {
   using S = Sum<T>;
   const int64_t width = grad.columns;
-  const RowRuns runs(grad.rows, width);
+  const RowRuns runs = summing_runs(grad.rows, width);
   const RowTail<T> row_tail(tail, width, threads);
   const Rows<double> partial(4 * max(runs.count, 1), width);
   const Rows<S> scratch(4 * threads, width);
