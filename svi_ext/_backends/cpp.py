@@ -151,7 +151,7 @@ class CppBackend(Backend):
         return out
 
     def weight_grad(self, cotangent: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        if self.multiplies(*cotangent.shape, x.shape[1]):
+        if self.multiplies(x.shape[0], cotangent.shape[1], x.shape[1]):
             return self.dense_backward(cotangent, None, None, x, None, False, Tail())[:2]
         wide = sum_dtype(x.dtype)
         out = x.new_empty(cotangent.shape[1], x.shape[1], dtype=wide)

@@ -16,7 +16,7 @@ from svi_ext._backends.primitives import Backend, Csr, Tail, sum_dtype
 _library = torch.library.Library("svi_ext", "DEF")
 
 _GROUP_SCHEMAS: dict[type, str] = {
-    Csr: "Tensor offsets, Tensor columns, Tensor values, Tensor segments, Tensor hubs, Tensor order",
+    Csr: ", ".join(f"Tensor {field}" for field in Csr._fields),
     Tail: "str? activation, Tensor? norm, float dropout, Tensor? seed, Tensor? row_ids",
 }
 

@@ -90,11 +90,12 @@ def benchmark(
     edge_index = data.graph(directed=directed)._structure.edge_index()
     # With one class softmax is constant, and every direction would be zero.
     classes = max(data.num_classes, 2)
+    weights = steps.initial_weights(data.x.shape[1], hidden, classes, layers)
     inputs = {
         "x": data.x.detach().float(),
         "labels": data.y.clamp(min=0),  # unlabelled nodes cost the same time
         "edge_index": edge_index,
-        "weights": steps.initial_weights(data.x.shape[1], hidden, classes, layers),
+        "weights": weights,
         "norm": norm,
         "dropout": dropout,
     }
@@ -137,7 +138,7 @@ def benchmark(
         "workload": {
             "num_nodes": data.num_nodes,
             "num_edges": edge_index.shape[1],
-            "widths": [data.x.shape[1], *(len(weight) for weight in inputs["weights"])],
+            "widths": [data.x.shape[1], *map(len, weights)],
             "norm": norm,
             "dropout": dropout,
             "device": str(device),

@@ -13,7 +13,7 @@ def csr_rows(
 ) -> NDArray[np.int64]:
     """The row of each stored entry."""
     height, width = map(int, shape)
-    counts: NDArray[np.int64] = np.diff(row_starts.astype(np.int64))
+    counts: NDArray[Any] = np.diff(row_starts.astype(np.int64))
     if not (
         columns.dtype.kind in "iu"
         and row_starts.shape == (height + 1,)
