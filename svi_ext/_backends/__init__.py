@@ -144,13 +144,16 @@ def backend_for(x: Tensor) -> str:
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's forward passes on the named back end, or raises if it can't serve.
 
-    A backward pass uses the back end of its forward pass, wherever it is called.
+    A backward pass uses the back end of its forward pass, wherever it is called. One that is called
+    inside the block runs on this thread, not on autograd's thread for the GPU.
     """
     check_choice("the back end", name, NAMES)
     get(name)
     previous, _request.name = _request.name, name
     try:
-        yield
+        # On another thread, the forwards that a checkpoint repeats would miss the request.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         _request.name = previous
 
