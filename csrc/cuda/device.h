@@ -3,12 +3,10 @@
 
 #ifdef __CUDACC__
 #define SVI_DEVICE __device__ __forceinline__
-#define SVI_DEVICE_OUTLINED __device__ __noinline__
 #define SVI_UNROLL _Pragma("unroll")
 #define SVI_NO_UNROLL _Pragma("unroll 1")
 #else
 #define SVI_DEVICE inline
-#define SVI_DEVICE_OUTLINED inline
 #define SVI_UNROLL
 #define SVI_NO_UNROLL
 #endif

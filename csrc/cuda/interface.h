@@ -10,19 +10,8 @@ namespace svi::cuda {
 // In the order of FLOAT_DTYPES in svi_ext/_checks.py.
 enum class Dtype { kFloat32, kFloat64, kBfloat16, kFloat16 };
 
-// The codes of the elementwise activations in svi_ext/_activations.py.
-enum class Activation {
-  kNone,
-  kRelu,
-  kLeakyRelu,
-  kSigmoid,
-  kTanh,
-  kSoftplus,
-  kElu,
-  kGelu,
-  kSilu,
-  kProbit
-};
+// The codes, in svi_ext/_activations.py, of the activations that have `slope_from_output`.
+enum class Activation { kNone, kRelu, kLeakyRelu };
 
 // The rows of the two tables of svi_ext/_backends/plan.py.
 struct Segment {

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <type_traits>
 
-#include "cuda/activations.h"
 #include "cuda/interface.h"
 #include "cuda/lane.h"
 
@@ -20,6 +19,13 @@ struct Place {
   int64_t batch, tile;
   int lane, lanes;
 };
+
+// A NaN stays, as in torch.
+template <class S>
+SVI_DEVICE S activate(Activation activation, S z) {
+  if (activation == Activation::kNone || !(z < 0)) return z;
+  return activation == Activation::kRelu ? S(0) : S(0.01) * z;
+}
 
 // What both kernels do with their sums.
 template <class T, bool kAligned>
@@ -50,10 +56,11 @@ struct Thread {
     if (job.epilogue.accumulate) add(sums, lane.load(out));
     if (job.epilogue.bias)
       add(sums, lane.load_elements(static_cast<const Sum*>(job.epilogue.bias)));
-    activate(job.epilogue.activation, sums.at);
     Pack<T, kCount> rounded;
     SVI_UNROLL
-    for (int i = 0; i < kCount; ++i) rounded.at[i] = T(sums.at[i]);
+    for (int i = 0; i < kCount; ++i) {
+      rounded.at[i] = T(activate(job.epilogue.activation, sums.at[i]));
+    }
     lane.store(out, rounded);
   }
 };

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from svi_ext._activations import ACTIVATIONS
-from svi_ext._backends.primitives import Csr, sum_dtype
+from svi_ext._backends.primitives import Csr, Tail, sum_dtype
 from svi_ext._backends.triton import TritonBackend
 from svi_ext._checks import FLOAT_DTYPES
 
@@ -48,6 +48,12 @@ class CudaBackend(TritonBackend):
         matrix: Csr,
         into: Tensor | None = None,
     ) -> Tensor:
+        if not ACTIVATIONS[activation].slope_from_output:
+            # A layer that needs the slope applies these in Triton's pass. CUDA's own `exp` and
+            # division round differently, so outputs would change with the rule and the grad mode.
+            u = self.aggregate(x, batches, bias, None, matrix, into)
+            y = self.activate(u, Tail(activation))
+            return y if into is None else into.copy_(y)
         rows, width = matrix.offsets.shape[0] - 1, x.shape[1]
         out = x.new_empty(batches * rows, width) if into is None else into
         if out.numel() == 0:

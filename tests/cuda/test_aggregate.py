@@ -11,13 +11,14 @@ from support.oracle import ACTIVATIONS
 
 from svi_ext import _backends
 from svi_ext._backends.plan import PIECE_ENTRIES
-from svi_ext._backends.primitives import sum_dtype
+from svi_ext._backends.primitives import Tail, sum_dtype
 from svi_ext._checks import FLOAT_DTYPES
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
 every_dtype = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 every_activation = pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a != "softmax"])
+every_fused_activation = pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
 # Every remainder of the unrolled loop, empty rows at both ends, and rows around the piece's size.
 COUNTS = [0, *range(10), PIECE_ENTRIES, PIECE_ENTRIES + 1, 3, 3 * PIECE_ENTRIES, 300, 2, 1, 0]
 COLUMNS = 11
@@ -30,6 +31,7 @@ def aggregate(request, cuda_backend, monkeypatch):
         pytest.skip("needs a CUDA GPU")
     if request.param == "simulated":
         cuda_backend._module = request.getfixturevalue("simulator")
+        cuda_backend.activate = _backends.get("reference").activate  # Triton's needs a GPU
         monkeypatch.setattr(torch.cuda, "device", nullcontext)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     with torch.device("cuda" if request.param == "gpu" else "cpu"):
@@ -122,14 +124,23 @@ def test_the_other_operands_may_be_misaligned_or_strided(aggregate, dtype):
 
 
 @every_dtype
-@every_activation
-def test_every_activation(aggregate, dtype, activation):
+@every_fused_activation
+def test_every_fused_activation(aggregate, dtype, activation):
     for width in (16, 5):
         x, bias = torch.randn(COLUMNS, width).to(dtype), torch.randn(width, dtype=sum_dtype(dtype))
         check(aggregate, x, 1, bias, activation, random_matrix(dtype))
 
 
 @every_activation
+def test_the_epilogue_gives_the_bits_of_the_separate_pass(aggregate, cuda_backend, activation):
+    """A layer takes one or the other, by its rule and the grad mode."""
+    matrix, x, bias = random_matrix(torch.float32), torch.randn(COLUMNS, 40), torch.randn(40)
+    want = cuda_backend.activate(aggregate(x, 1, bias, None, matrix), Tail(activation))
+    assert torch.equal(aggregate(x, 1, bias, activation, matrix), want)
+    check(aggregate, x, 1, bias, activation, matrix, torch.randn_like(want))
+
+
+@every_fused_activation
 def test_activations_hold_into_the_tails_and_treat_non_finite_values_as_reference_does(
     aggregate, activation
 ):
