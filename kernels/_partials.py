@@ -39,10 +39,8 @@ def add_chunks(partials: Tensor, chunks: int) -> Tensor:
     """[chunks * N, ...] -> [N, ...]"""
     if chunks == 1:
         return partials
-    out, tile = (
-        partials.new_empty(len(partials) // chunks, *partials.shape[1:]),
-        _tiles.FOR_PARTIALS,
-    )
-    by_chunk = matrix(partials.view(chunks, out.numel()))
-    launch(_add_chunks_kernel, tile.cover(1, out.numel()), out, by_chunk, out, *tile)
+    out = partials.new_empty(len(partials) // chunks, *partials.shape[1:])
+    by_chunk, tile = matrix(partials.view(chunks, out.numel())), _tiles.FOR_PARTIALS
+    programs = tile.cover(1, out.numel())
+    launch(_add_chunks_kernel, programs, out, by_chunk, out, *tile, maxnreg=_tiles.REGISTERS)
     return out

@@ -59,8 +59,8 @@ def for_gather(width: int, dtype: torch.dtype) -> Tile:
 
 
 GATHERS_IN_FLIGHT = 4
-# Given no limit, ptxas aims for 32 registers and waits for each gather before it starts the next.
-GATHER_REGISTERS = 96
+# Given no limit, ptxas aims for few registers: it spills, or waits for each load before the next.
+REGISTERS = 96
 PRODUCT_WARPS = 8
 FOR_ENTRY_DOTS = Tile(32, 32)
 FOR_PARTIALS = Tile(64, 32)

@@ -131,7 +131,7 @@ def aggregate(
     tile = _tiles.for_gather(width, x.dtype)
     groups = tile.cover(len(segments), 1)
     operands = *map(packed, (segments, sources, weights)), matrix(x), len(segments), groups
-    programs, registers = batches * groups * tile.cover(1, width), _tiles.GATHER_REGISTERS
+    programs, registers = batches * groups * tile.cover(1, width), _tiles.REGISTERS
     shape = _tiles.GATHERS_IN_FLIGHT, *tile
     launch(_sum_segments_kernel, programs, out, *operands, *ending, *shape, maxnreg=registers)
 

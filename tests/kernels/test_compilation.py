@@ -21,6 +21,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 from support.triton_compiler import compiling_for  # noqa: E402
 from svi_ext.kernels._activations import phi, times_slope  # noqa: E402
+from svi_ext.kernels._partials import add_chunks  # noqa: E402
 from svi_ext.kernels.launch import launch  # noqa: E402
 
 from svi_ext import kernels  # noqa: E402
@@ -144,6 +145,12 @@ def products(case):
 def test_no_spills_and_shared_memory_fits(case):
     assert [kernel.name for kernel in compiled(*case) if kernel.stack_bytes] == []
     assert max(kernel.shared_bytes for kernel in compiled(*case)) <= SHARED_BYTES
+
+
+def test_ragged_float64_partial_sums_do_not_spill():
+    with compiling_for(80) as launched:
+        add_chunks(empty(torch.float64, 43 * 19), 43)
+    assert [kernel.stack_bytes for kernel in launched] == [0]
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)

@@ -49,6 +49,29 @@ def test_column_sums_over_more_chunks_than_one_tile_holds(backend, device, monke
     assert_close(chosen.weight_grad(u, u[:, :3])[0], u.double().T @ u[:, :3].double())
 
 
+@pytest.fixture
+def tf32():
+    settings = torch.backends.cuda.matmul
+    previous, settings.fp32_precision = settings.fp32_precision, "tf32"
+    yield
+    settings.fp32_precision = previous
+
+
+@pytest.mark.usefixtures("poisoned_outputs", "tf32")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_products_in_the_tiles_of_aligned_widths(backend, device, dtype):
+    """Only these take the large tiles and the pipelined loads. Such small integers sum exactly."""
+    chosen, shapes = _backends.get(backend), [(150, 160), (144, 160), (150, 144), (150, 144)]
+    x, weight, u, grad = exact = [torch.randint(-1, 2, shape).double() for shape in shapes]
+    want = (x @ weight.T).relu(), grad.T @ x, grad.sum(0), (grad * (u > 0)) @ weight
+    x, weight, u, grad = (tensor.to(device, dtype) for tensor in exact)
+    y = chosen.linear(x, weight, None, "relu")
+    fused = chosen.dense_backward(grad, u, None, x, weight, True, Tail("relu"))
+    plain = chosen.weight_grad(grad, x)
+    for got, wanted in zip((y, *fused, *plain), want + want[1:3], strict=True):
+        assert torch.equal(got.cpu().double(), wanted)
+
+
 @pytest.mark.usefixtures("poisoned_outputs")
 def test_softmax_whose_largest_value_lies_in_a_later_tile(backend, device):
     u, grad = torch.randn(2, 3, 150, device=device)
