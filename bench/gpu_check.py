@@ -93,6 +93,12 @@ def environment(stage):
     inherited = filter(None, found.get("PYTHONPATH", "").split(os.pathsep))
     found["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [WORK / "site", *inherited]))
     found.pop("TRITON_INTERPRET", None)
+    # TF32 would miss float32's tolerances. cuDNN uses it by default, and so does torch's matmul
+    # under this variable, which NVIDIA's containers set.
+    found.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+    found["NVIDIA_TF32_OVERRIDE"] = "0"
+    if stage == "benchmarks":  # or a fallback would be timed as ours, and pytest hide its warning
+        found["PYTHONWARNINGS"] = "error:svi_ext:RuntimeWarning"
     if found.get("SVI_EXT_DATA"):
         found["SVI_EXT_DATA"] = os.path.abspath(found["SVI_EXT_DATA"])
     if stage == "tests":  # they already run side by side

@@ -8,6 +8,8 @@ import gpu_check
 import pytest
 import torch
 
+from svi_ext import _backends
+
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
@@ -70,6 +72,22 @@ def test_a_stage_that_hangs_is_ended(check):
     status, stages = check("--minutes=0.01", build=hangs)
     assert outcomes(stages) == ["out of time"]
     assert "raise --minutes" in status
+
+
+def test_no_stage_inherits_tf32(monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    for stage in gpu_check.STAGES:
+        found = {name: v for name, v in gpu_check.environment(stage).items() if "TF32" in name}
+        assert found == {"NVIDIA_TF32_OVERRIDE": "0"}
+
+
+def test_a_fallback_fails_the_benchmarks(check, monkeypatch):
+    monkeypatch.setattr(_backends, "_obstacle", lambda name, _: "absent" if name == "cpp" else None)
+    with pytest.warns(RuntimeWarning, match="runs instead") as caught:
+        _backends._automatic.__wrapped__(torch.device("cpu"))
+    warns = f"import warnings; warnings.warn({str(caught[0].message)!r}, RuntimeWarning); "
+    status, _ = check(benchmarks=warns + reports("benchmarks"))
+    assert status == "gpu-check did not pass: benchmarks failed"
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):
