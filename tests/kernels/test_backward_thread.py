@@ -1,4 +1,4 @@
-"""On a GPU, autograd runs a backward on a thread of its own, and a checkpoint's forwards with it."""
+"""On a GPU, autograd has its own thread for a backward, and so for a checkpoint's forwards."""
 
 import pytest
 from support.examples import example
