@@ -61,6 +61,7 @@ def load(args: argparse.Namespace) -> tuple[GraphData, dict[str, Any]]:
         raise ValueError(
             f"{source} has no node features; pass --random-features N to train on N stand-ins"
         )
+    split = "file_without_val" if data.val_index is None else "file"
     return data, {
         "path": source,
         "num_nodes": data.num_nodes,
@@ -68,7 +69,7 @@ def load(args: argparse.Namespace) -> tuple[GraphData, dict[str, Any]]:
         "num_features": data.x.shape[1],
         "num_classes": data.num_classes,
         "features": features,
-        "split": "random" if data.train_index is None else "file",
+        "split": "random" if data.train_index is None else split,
         "symmetrised": not args.directed,
         "notes": list(data.notes),
     }
@@ -100,3 +101,5 @@ def explain(summary: dict[str, Any], *, seed: int) -> Iterator[str]:
         yield "Symmetrised the graph (--directed keeps the edges as they are)."
     if summary["split"] == "random":
         yield f"The data has no split: drew a random 60/20/20 split with seed {seed}."
+    elif summary["split"] == "file_without_val":
+        yield f"The split has no validation nodes: drew a fifth of train with seed {seed}."

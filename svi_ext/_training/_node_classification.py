@@ -12,7 +12,8 @@ from svi_ext._training._seeding import seeded
 from svi_ext._training._settings import Settings
 from svi_ext.data._checks import check_finite
 from svi_ext.data._graph_data import GraphData
-from svi_ext.data._random import draw_split
+from svi_ext.data._memory import check_fits
+from svi_ext.data._random import draw_split, draw_validation
 from svi_ext.functional import preaggregate
 from svi_ext.models import GCN
 from svi_ext.nn._rule import set_rule
@@ -28,6 +29,8 @@ class NodeClassification:
             )
         check_finite("x", data.x)
         device = torch.device(settings.device)
+        if device.type == "cpu":  # A GPU refuses an allocation; the system kills the process.
+            _check_size(data.x, data.num_classes, settings)
         self._raw_x, self._settings = data.x.detach(), settings
         x, self.feature_scale = scale_features(self._raw_x.to(device), settings.scale_features)
         self._y = data.y.to(device)
@@ -93,7 +96,22 @@ class NodeClassification:
         return set_rule(model.to(device, self._raw_x.dtype), settings.rule)
 
 
+def _check_size(x: Tensor, num_classes: int, settings: Settings) -> None:
+    """A lower bound: the features, each layer's outputs, and three copies of the weights."""
+    (num_nodes, num_features), hidden, layers = x.shape, settings.hidden, settings.layers
+    weights = num_features * num_classes
+    if layers > 1:
+        weights = hidden * (num_features + (layers - 2) * hidden + num_classes)
+    values = num_nodes * (num_features + (layers - 1) * hidden + num_classes) + 3 * weights
+    check_fits(
+        f"training {layers:,} layer(s) of width {hidden:,} on {num_nodes:,} nodes",
+        values * x.element_size(),
+    )
+
+
 def _split(data: GraphData, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    if data.train_index is None or data.val_index is None or data.test_index is None:
+    if data.train_index is None or data.test_index is None:
         return draw_split(data.y, seed=seed)
+    if data.val_index is None:
+        return *draw_validation(data.train_index, seed=seed), data.test_index
     return data.train_index, data.val_index, data.test_index

@@ -1,6 +1,5 @@
 """How a model is trained, whatever the model."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -32,7 +31,7 @@ class Recipe:
         if not callable(self.optimizer):
             check_choice("optimizer", self.optimizer, OPTIMIZERS)
         self._check_counts(epochs=1, seed=0)
-        self._check_numbers(momentum=1, lr=math.inf, weight_decay=math.inf)
+        self._check_numbers(momentum=1, lr=1e32, weight_decay=1e32)  # A step is taken in float32.
         if self.warm_start is not None:
             self._check_numbers(warm_start=1)  # At 1 nothing would follow it.
             if self.rule != "svi":

@@ -149,4 +149,5 @@ class Run:
         # The groups follow from the settings. The optimizer would update the tensors given to it.
         state = copy.deepcopy(earlier["optimizer"])
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
-        self._state = {**earlier, "settings": self._state["settings"]}
+        settings, class_names = self._state["settings"], self._state["class_names"]
+        self._state = {**earlier, "settings": settings, "class_names": class_names}

@@ -19,6 +19,7 @@ class GraphData:
         edge_index: Sources and targets ``[2, E]``, int64, with the direction as in the file.
         y: Classes ``[N]``, int64, counted from 0. An unlabelled node has -1.
         train_index, val_index, test_index: Node ids, int64. All None when there is no split.
+            Without ``val_index``, training draws it from the training nodes.
         node_ids: The file's own id of each node, as written. None stands for 0..N-1.
         class_names: The file's own label of each class, as written. None stands for 0, 1, ...
         notes: What the reader found and assumed, one sentence each.
@@ -53,6 +54,8 @@ class GraphData:
             )
         splits = {name: getattr(self, name) for name in ("train_index", "val_index", "test_index")}
         if any(ids is not None for ids in splits.values()):
+            if self.val_index is None:
+                del splits["val_index"]
             for name, ids in splits.items():
                 _check_int64(name, ids, "[nodes in the split]", dims=1)
             check_splits(splits, self.y)

@@ -30,6 +30,7 @@ _NAMES = {
     "class_names": ("class_names",),
     **{key: (key,) for keys in SPLIT_KEYS.values() for key in keys},
 }
+_DIRECTORY_ENTRY = b"PK\x01\x02"
 _OPTIONAL_NAMES = ("node_ids", "class_names")
 
 
@@ -76,16 +77,14 @@ def _read_arrays(path: Path) -> tuple[_Arrays, list[str]]:
     """The plain arrays by lower-case name, and the names of the object arrays."""
     try:
         with zipfile.ZipFile(path) as archive:
+            _check_directory(archive)
             members = [name for name in archive.namelist() if name.endswith(".npy")]
             headers = {member: _read_header(archive, member) for member in members}
             plain = {name: header for name, header in headers.items() if not header[1].hasobject}
             # Each array is held as stored, and again as int64 or float32.
             size = sum(math.prod(shape) * (dtype.itemsize + 4) for shape, dtype in plain.values())
             check_fits(f"{path}: its arrays", size)
-            arrays = {
-                _key(member): np.lib.format.read_array(archive.open(member), allow_pickle=False)
-                for member in plain
-            }
+            arrays = {_key(member): _read_array(archive, member) for member in plain}
     except (MemoryError, PermissionError):
         raise
     except Exception as error:  # A damaged archive can raise nearly anything.
@@ -93,6 +92,22 @@ def _read_arrays(path: Path) -> tuple[_Arrays, list[str]]:
     if len(arrays) < len(plain):
         raise ValueError(f"{path}: two arrays differ only in the letter case of their names")
     return arrays, [_key(member) for member in members if member not in plain]
+
+
+def _check_directory(archive: zipfile.ZipFile) -> None:
+    """No checksum covers an archive's list of members, so damage there can hide an array."""
+    for member in archive.infolist():
+        archive.open(member).close()  # Compares the name with the one in front of the data.
+        if _DIRECTORY_ENTRY in member.extra + member.comment:
+            raise ValueError("its list of arrays is damaged")
+
+
+def _read_array(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
+    with archive.open(member) as file:
+        array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+        if file.read(1):  # The checksum is compared only at the end.
+            raise ValueError(f"{member} is longer than its header says")
+    return array
 
 
 def _read_header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype[Any]]:

@@ -61,10 +61,12 @@ def _splits(source: object, arrays: Mapping[str, Tensor], y: Tensor) -> dict[str
     keys = [key for keys in found.values() for key in keys]
     if not keys:
         return {}
+    if not found["val_index"]:
+        del found["val_index"]
     if any(len(keys) != 1 for keys in found.values()):
         raise ValueError(
-            f"{source}: has {', '.join(keys)}; give one each of train_mask, val_mask and "
-            "test_mask, or none for a random split"
+            f"{source}: has {', '.join(keys)}; give one each of train_mask, test_mask and "
+            "perhaps val_mask, or none for a random split"
         )
     splits = {}
     for key in keys:
@@ -76,7 +78,7 @@ def _splits(source: object, arrays: Mapping[str, Tensor], y: Tensor) -> dict[str
             raise ValueError(f"{name} must hold True or False for each of the {len(y)} nodes")
         splits[name] = part.nonzero()[:, 0] if is_mask else _to_ids(name, part, len(y))
     check_splits(splits, y)
-    return dict(zip(SPLIT_KEYS, splits.values(), strict=True))
+    return dict(zip(found, splits.values(), strict=True))
 
 
 def _to_ids(name: str, values: Tensor, num_nodes: int) -> Tensor:

@@ -28,3 +28,16 @@ def draw_split(y: Tensor, *, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     parts = np.split(shuffled, [-2 * held_out, -held_out])
     train, val, test = (torch.from_numpy(np.sort(part)).to(y.device) for part in parts)
     return train, val, test
+
+
+def draw_validation(train: Tensor, *, seed: int) -> tuple[Tensor, Tensor]:
+    """Sorted training and validation ids: 80/20 of a split's training nodes."""
+    if len(train) < 5:
+        raise ValueError(
+            f"the split has no validation nodes, and drawing them needs at least 5 training nodes, "
+            f"got {len(train)}"
+        )
+    shuffled = np.random.default_rng([seed, _SPLIT_STREAM]).permutation(train.cpu().numpy())
+    parts = np.split(shuffled, [-(len(train) // 5)])
+    rest, val = (torch.from_numpy(np.sort(part)).to(train.device) for part in parts)
+    return rest, val

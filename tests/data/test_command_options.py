@@ -47,3 +47,19 @@ def test_an_error_is_one_line(tables, monkeypatch, capsys, options, message):
     assert main(["train", *options.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_validation_nodes_are_drawn_from_the_training_nodes(tables, capsys):
+    rows = [f"{i},0.{i},{'ab'[i % 2]},{'train' if i <= 10 else 'test'}\n" for i in range(1, 14)]
+    folder = tables("".join(rows))
+    command = ["train", "--data", str(folder), "--epochs", "1", "--json"]
+    assert main([*command, "--out", str(folder / "run")]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["data"]["split"] == "file_without_val"
+    assert "drew a fifth of train with seed 0" in err
+    lines = (folder / "run" / "predictions.csv").read_text().split()[1:]
+    parts = [line.split(",")[-1] for line in lines]
+    assert [*sorted(parts[:10]), *parts[10:]] == ["train"] * 8 + ["val"] * 2 + ["test"] * 3
+    tables("".join(rows[:4] + rows[10:]))
+    assert main(command) == 1
+    assert "at least 5 training nodes, got 4" in capsys.readouterr().err

@@ -37,7 +37,7 @@ def test_graph_is_symmetrised_and_deduplicated_unless_directed(directed, adjacen
         ({"edge_index": FIELDS["edge_index"].T}, r"edge_index must have shape \[2, E\]"),
         ({"edge_index": torch.tensor([[0], [4]])}, "edge_index: node id 4 is outside"),
         ({"train_index": torch.ones(4).bool()}, "train_index must be an int64"),
-        ({"train_index": torch.tensor([0])}, "val_index must be .* got None"),
+        ({"train_index": torch.tensor([0])}, "test_index must be .* got None"),
         ({"node_ids": ("a", "b", "c", "c")}, "node_ids must hold 4 different strings"),
         ({"class_names": (0, 1)}, "class_names must hold 2 different strings"),
     ],

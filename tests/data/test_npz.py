@@ -93,6 +93,19 @@ def test_a_cut_file_is_refused(save):
             load_graph(path)
 
 
+def test_damage_that_hides_an_array_or_its_end_is_refused(save):
+    # Longer than zipfile reads ahead, so that a shorter shape leaves the checksum unread.
+    path = save({"y": PLAIN["y"], "edge_index": np.tile(EDGES, 300), "x": X})
+    whole = path.read_bytes()
+    name = whole.rindex(b"x.npy")
+    comment_length = whole.rindex(b"edge_index.npy") - 14
+    shape = whole.index(b"(2, 900)") + 4
+    for at, byte in ((name + 2, b"m"), (comment_length, b"\xff"), (shape, b"1")):
+        path.write_bytes(whole[:at] + byte + whole[at + 1 :])
+        with pytest.raises(ValueError, match=r"g\.npz: not a whole \.npz file"):
+            load_graph(path)
+
+
 def test_object_arrays_are_never_unpickled(save, tmp_path):
     class MakesAFile:
         def __reduce__(self):

@@ -42,6 +42,12 @@ def test_usual_forms_give_the_same_data(changes):
     assert as_graph_data(data) is data
 
 
+def test_a_split_may_lack_validation_nodes():
+    data = as_graph_data(pyg(**MASKS | {"val_mask": None}))
+    splits = data.train_index.tolist(), data.val_index, data.test_index.tolist()
+    assert splits == ([0, 3], None, [2])
+
+
 def test_what_is_dropped_is_named():
     with pytest.warns(UserWarning, match="ignoring edge_attr, edge_weight"):
         data = as_graph_data(pyg(edge_weight=torch.ones(3), edge_attr=torch.ones(3, 2)))
@@ -57,7 +63,7 @@ def test_what_is_dropped_is_named():
         ({"y": Y / 2}, "y: row 2 holds 0.5"),
         ({"x": X / 0}, "x: row 1 holds NaN"),
         ({"edge_index": EDGES / 2}, "whole numbers"),
-        (MASKS | {"val_mask": None}, "has train_mask, test_mask; give one each"),
+        (MASKS | {"test_mask": None}, "has train_mask, val_mask; give one each"),
         (MASKS | {"val_mask": torch.ones(4, 10).bool()}, "keep one split"),
         (MASKS | {"val_mask": torch.tensor([1])}, "True or False for each"),
         (MASKS | {"test_mask": MASKS["val_mask"]}, "test_mask: node 1 is listed twice"),

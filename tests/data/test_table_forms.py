@@ -104,6 +104,10 @@ def test_what_pandas_writes(tmp_path, index):
         "\ufeffid,f,label\n1,1234.5,a\n\ufeffid,f,label\n2,-2,b\n3,0,a\n",
         "id,f,label\n1,1234.5,a;z\n2,-2,b;z\n3,0,a;z\n",
         "1,1234.5,a|z\n2,-2,b|z\n3,0,a|z\n",
+        "f\tlabel\n1\t1234.5\ta\n2\t-2\tb\n3\t0\ta\n",
+        "#,label,f\n1,0,1234.5\n2,1,-2\n3,0,0\n",
+        "# gene,label,f\n1,0,1234.5\n2,1,-2\n3,0,0\n",
+        "Node data\n1 1234.5 a\n2 -2 b\n3 0 a\n",
         "id f label\n1 1234,5 a\n2 -2,0 b\n3 0,0 a\n",
     ],
     ids=lambda value: "",
@@ -146,3 +150,25 @@ def test_a_column_may_change_type_between_blocks(tables, monkeypatch):
     monkeypatch.setattr("svi_ext.data._tables.table._BLOCK_CELLS", 1)
     data = load_graph(tables("id,f,g,label\n1,True,1,a\n2,0.5,-2,b\n3,2,\u22123,a\n"))
     assert data.x.tolist() == [[1, 1], [0.5, -2], [2, -3]]
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+@pytest.mark.parametrize("text", ["a\n# b", "a\n\n% 2\nb", "a\n", "a; b\nc; d\ne|f\ng|h\ni"])
+def test_a_quoted_cell_keeps_its_lines(tables, separator, text):
+    rows = [["id", "f", "label"], [1, 5, text], [2, 6, "z"], [3, 7, text]]
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator).writerows(rows)
+    data = load_graph(tables(file.getvalue()))
+    assert (data.class_names, data.x.tolist()) == ((text.strip(), "z"), [[5], [6], [7]])
+    assert "comment" not in data.notes[0]
+
+
+def test_a_split_may_lack_validation_nodes(tables):
+    data = load_graph(tables("1,5,a,train\n2,6,b,test\n3,7,b,train\n"))
+    splits = data.train_index.tolist(), data.val_index, data.test_index.tolist()
+    assert splits == ([0, 2], None, [1])
+
+
+def test_an_edge_that_may_be_pandas_header_is_pointed_out(tables):
+    data = load_graph(tables("id,label\n0,a\n1,b\n", pd.DataFrame([[1, 0]]).to_csv(index=False)))
+    assert "took the first row, '0,1', for an edge" in data.notes[1]

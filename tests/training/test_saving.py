@@ -198,6 +198,13 @@ def test_resuming_refuses_other_options_or_data_and_changes_nothing(tmp_path):
         train(out=tmp_path, resume=True, backend="reference")
 
 
+def test_resuming_with_renamed_classes_stores_the_new_names(tmp_path):
+    train(out=tmp_path, epochs=1)
+    renamed = replace(DATA, class_names=("a", "b", "c"))
+    svi_ext.train(renamed, out=tmp_path, resume=True, epochs=1, hidden=8)
+    assert checkpoint_in(tmp_path)["class_names"] == ["a", "b", "c"]
+
+
 def test_resuming_nothing_starts_anew_and_says_so(tmp_path):
     with pytest.warns(UserWarning, match="no checkpoint"):
         assert train(out=tmp_path, resume=True).history == train().history

@@ -139,6 +139,8 @@ def test_the_model_takes_the_features_dtype(data):
         ("momentum", -0.1),
         ("lr", float("nan")),
         ("weight_decay", "0.1"),
+        ("weight_decay", 10**40),
+        ("lr", 10**40),
         ("device", "abacus"),
         ("device", "cuda:99"),
         ("device", "meta"),
@@ -156,3 +158,9 @@ def test_bad_data_is_named(data):
         svi_ext.train(replace(data, x=data.x * torch.nan))
     with pytest.raises(TypeError, match="got str"):
         svi_ext.train("Cora")
+
+
+@pytest.mark.parametrize("size", [{"hidden": 10**12}, {"hidden": 10**7, "layers": 3}], ids=str)
+def test_a_model_that_cannot_fit_is_refused_with_the_estimate(data, size):
+    with pytest.raises(MemoryError, match=r"on 600 nodes would take about [\d,.]+ GB"):
+        svi_ext.train(data, **size)

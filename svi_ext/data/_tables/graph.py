@@ -133,6 +133,8 @@ def _read_edges(
         raise ValueError(f"{path}: has no edges")
     if edges.names and not any(map(is_role, edges.names)) and any(map(str.isalpha, ids)):
         edges.warn(f"took {edges.names[:4]} for a header, since these are no node ids")
+    if not edges.names and edges.lines[0] == "0,1":
+        edges.notes.append("took the first row, '0,1', for an edge and not for pandas' header")
     columns = list(find_edge_columns(edges, choices))
     cells = edges.read(text=columns)[columns].to_numpy().ravel()  # [2 E]
     codes, distinct = pd.factorize(cells)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress, islice
 from pathlib import Path
 
@@ -17,6 +17,7 @@ _ENCODINGS = ("utf-8", "cp1252", "latin-1")
 _BLANK = ' \t,;|"\xa0\x1a'
 _ERROR_CELL = "|".join(map(re.escape, SPREADSHEET_ERRORS))
 _COMMENT = re.compile(rf"\s*(?!{_ERROR_CELL})(#|%|//)+|sep=.$", re.IGNORECASE)
+_QUOTED = re.compile(r'(?<![^\s,;|])"[^"]*(""[^"]*)*"')
 _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 20
 
@@ -34,8 +35,9 @@ def read_table(
     """
     lines, encoding = _decode(path)
     rows, comments = _filled_rows(lines)
-    uncommented = (line for number, line in rows.items() if number not in comments)
-    separator = _find_separator(list(islice(uncommented, _SAMPLE_ROWS)) or lines, is_value)
+    uncommented = (number for number in rows if number not in comments)
+    sampled = max(islice(uncommented, _SAMPLE_ROWS), default=_SAMPLE_ROWS)
+    separator = _find_separator(lines[:sampled], is_value)
     if len(comments) < len(rows) - 1 or any(_is_prose(line) for line in comments.values()):
         for number in comments:
             del rows[number]
@@ -43,7 +45,7 @@ def read_table(
         comments = {}
     if separator == " ":
         rows = {number: line.strip() for number, line in rows.items()}
-    widths = _count_cells(path, rows, separator)
+    widths = _count_cells(path, lines, rows, comments, separator)
     numbers = list(rows)
     # The later half, since a title can be longer than a small table's body.
     width = Counter(widths[len(widths) // 2 - 1 :][:_SAMPLE_ROWS] or [2]).most_common(1)[0][0]
@@ -51,6 +53,10 @@ def read_table(
         width = max(widths, default=2)
     sample = [split_cells(rows[number], separator) for number in numbers[:_SAMPLE_ROWS]]
     start, header = _find_start(sample, width, is_name, is_value)
+    above = sample[start - 1] if start else []
+    # A header of the wrong width is no title: without it, another column would be the label.
+    if sum(map(bool, above)) > 1 and _has_names(above, separator, is_name):
+        header = above
     notes = [
         f"skipped row {number} as a title ({rows[number][:40]!r})"
         for number in numbers[: start - (header is not None)]
@@ -65,12 +71,13 @@ def read_table(
     header_row = numbers[start - 1] if header else None
     first_row = numbers[start] if start < len(numbers) else len(lines) + 1
 
-    for number, line in comments.items():
+    for number, line in list(comments.items()):
         cells = split_cells(_COMMENT.sub("", line, count=1).strip(" "), separator)
         if len(cells) != width:
             continue
-        if number < first_row and header_row is None and sum(map(is_name, cells)) > 1:
+        if number < first_row and header_row is None and _has_names(cells, separator, is_name):
             header = cells  # As NumPy's savetxt writes it.
+            del comments[number]
         elif not _is_prose(line) and any(map(is_value, cells)):
             raise ValueError(
                 f"{path}: row {number} may be a comment or data; put a space after "
@@ -94,6 +101,12 @@ def read_table(
             f"(separated by {_SEPARATORS[separator]}); "
             + ("is the file cut short?" if number == numbers[-1] else "complete it or remove it")
         )
+    for number, line in zip(numbers, body, strict=True):
+        if "\n" in line and all(part.count(separator) == width - 1 for part in line.split("\n")):
+            raise ValueError(
+                f"{path}: row {number} opens a quote that takes in the next rows, though each "
+                "looks whole; remove the quote, or the line breaks in its cell"
+            )
     if encoding != _ENCODINGS[0]:
         notes.append(f"not UTF-8, so read as {encoding} (if names look wrong, save it as UTF-8)")
     ends_mid_row = numbers[-1:] == [len(lines)]
@@ -110,8 +123,38 @@ def read_table(
         notes=[f"{form} header", *notes],
     )
     if header:
-        table.set_header(header)
+        table.names = _fit_header(table, header, header_row, is_name)
     return table
+
+
+def _has_names(cells: list[str], separator: str, is_name: Callable[[str], bool]) -> bool:
+    names = [cell for cell in cells if is_name(cell)]
+    if separator == " ":  # Any sentence falls into cells, and may hold a "from" or a "class".
+        return len(names) > 1 and (len(names) > len(cells) / 2 or is_name(cells[0]))
+    return len(names) > 1 or any(len(name) > 1 for name in names)
+
+
+def _fit_header(
+    table: Table, header: list[str], row: int | None, is_name: Callable[[str], bool]
+) -> list[str]:
+    """One name for each column. The header or the rows may end with a separator."""
+    width = table.width
+    if len(header) >= width and not any(header[width:]):
+        return header[:width]
+    if len(header) == width - 1:
+        if not table.sample(width - 1):
+            return [*header, ""]
+        # R writes no name above its row names. But the last column, a weight, may lack one too.
+        is_from_r = table.lines[0].startswith('"') or (
+            table.separator in "\t " and not is_name(header[0])
+        )
+        if is_from_r and len(set(table.text(0))) == len(table.lines):
+            table.notes.append("took column 1 for row names, since the header is one name short")
+            return ["", *header]
+    raise ValueError(
+        f"{table.path}: row {row} looks like a header of {len(header)} names, but the rows below "
+        f"have {width} cells; give each column one name, or remove the row"
+    )
 
 
 def _decode(path: Path) -> tuple[list[str], str]:
@@ -143,11 +186,13 @@ def _filled_rows(lines: list[str]) -> tuple[_Rows, _Rows]:
 
 
 def _is_prose(comment: str) -> bool:
-    return not _COMMENT.sub("", comment, count=1)[:1].isalnum()
+    return _COMMENT.sub("", comment, count=1)[:1] in _BLANK
 
 
 def _find_separator(lines: list[str], is_value: Callable[[str], bool]) -> str:
-    sample = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in lines[:_SAMPLE_ROWS]]
+    rows, comments = _filled_rows(_QUOTED.sub("_", "\n".join(lines)).split("\n"))
+    uncommented = [line for number, line in rows.items() if number not in comments]
+    sample = [line.strip(" ") for line in uncommented or rows.values()]
     sample = sample[len(sample) // 2 :]
     counts = {mark: sum(mark in line for line in sample) for mark in _SEPARATORS}
     # The first that most rows hold, or else the most common.
@@ -163,7 +208,9 @@ def _find_separator(lines: list[str], is_value: Callable[[str], bool]) -> str:
     return other if is_inside and counts[other] > len(sample) / 2 else first
 
 
-def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:
+def _count_cells(
+    path: Path, lines: list[str], rows: _Rows, comments: _Rows, separator: str
+) -> list[int]:
     """Count each row's cells, and join in ``rows`` the lines that a quoted line break divides.
 
     pandas pads a short row with empty cells, so a truncated one would pass for unlabelled.
@@ -171,19 +218,28 @@ def _count_cells(path: Path, rows: _Rows, separator: str) -> list[int]:
     is_padded = separator == " " and any("  " in line for line in rows.values())
     if not (is_padded or any('"' in line for line in rows.values())):
         return [line.count(separator) + 1 for line in rows.values()]
-    numbers, widths, done = list(rows), [], 0
-    reader = csv.reader(
-        list(rows.values()), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    widths: list[int] = []
+    start = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal start
+        for start in filter(rows.__contains__, list(rows)):
+            done, end = len(widths), start
+            yield rows[start]
+            # Until the reader gives a row, it is inside quotes: no line is empty or a comment.
+            while len(widths) == done and end < len(lines):
+                line = lines[end].rstrip() if separator == " " else lines[end]
+                end += 1
+                rows[start] += "\n" + line
+                rows.pop(end, None)
+                comments.pop(end, None)
+                yield line
+
     try:
-        for cells in reader:
-            if reader.line_num > done + 1:
-                for number in numbers[done + 1 : reader.line_num]:
-                    rows[numbers[done]] += "\n" + rows.pop(number)
+        for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True):
             widths.append(len(cells))
-            done = reader.line_num
     except csv.Error as error:
-        raise ValueError(f"{path}: row {numbers[done]} has an unmatched quote ({error})") from None
+        raise ValueError(f"{path}: row {start} has an unmatched quote ({error})") from None
     return widths
 
 

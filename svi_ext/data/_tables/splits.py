@@ -34,7 +34,10 @@ def read_splits(table: Table, cells: Mapping[str, list[str]], y: Tensor) -> dict
     if left_out := int(masks[:, y == UNLABELLED].sum()):
         table.notes.append(f"left {left_out:,} unlabelled node(s) out of the split")
     splits = {}
-    for role, mask in zip(MASK_ROLES, masks & (y != UNLABELLED), strict=True):
+    for role, marked in zip(MASK_ROLES, masks, strict=True):
+        if role == "val" and not marked.any():
+            continue
+        mask = marked & (y != UNLABELLED)
         if not mask.any():
             raise ValueError(
                 f"{table.path}: no labelled node is in the {role} split; mark some, or for a "

@@ -38,12 +38,6 @@ class Table:
     notes: list[str]
     names: list[str] = field(default_factory=list)  # Empty without a header.
 
-    def set_header(self, names: list[str]) -> None:
-        if len(names) < self.width:
-            # Rows start with R's row names, or else end with a separator.
-            names = ["", *names] if self.sample(self.width - 1) else [*names, ""]
-        self.names = names[: self.width]
-
     def name(self, column: int) -> str:
         return self.names[column] if self.names else ""
 
