@@ -29,6 +29,8 @@ class Plan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", check_count("seeds", self.seeds, 1))
+        for rate in self.rates:
+            replace(self.recipe, lr=rate)  # Refuses it now, and not after the runs before it.
         if self.target is not None:
             if not (isinstance(self.target, Real) and math.isfinite(self.target)):
                 raise ValueError(f"target must be a finite number; got {self.target!r}")

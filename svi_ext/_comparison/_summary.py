@@ -30,11 +30,17 @@ class Summary:
 
     def rules_coincide(self) -> bool:
         """Whether SVI and backprop had the same losses after the first, which they share."""
-        svi, backprop = (
-            [e["loss"] for run in self._trials if run["method"] == m for e in run["history"][1:]]
-            for m in ("svi", BASELINE)
+        return self._coincide("method", ("svi", BASELINE))
+
+    def rates_coincide(self) -> bool:
+        return self._coincide("lr", self._plan.rates)
+
+    def _coincide(self, key: str, values: Sequence[object]) -> bool:
+        first, *others = (
+            [e["loss"] for run in self._trials if run.get(key) == v for e in run["history"][1:]]
+            for v in values
         )
-        return bool(svi) and svi == backprop
+        return bool(first and others) and all(losses == first for losses in others)
 
     def _runs(self, method: str, lr: float) -> list[Trial]:
         return [run for run in self._trials if (run["method"], run["lr"]) == (method, lr)]
@@ -102,6 +108,8 @@ class Summary:
             verdict = None
         elif abs(difference) <= noise:
             verdict = "within noise"
+        elif noise < 1e-9 * abs(difference):  # Against a margin of 0, any difference would count.
+            noise = verdict = None
         else:
             verdict = "better" if self._plan.merit(difference) > 0 else "worse"
         return {"difference": difference, "margin": noise, "verdict": verdict}

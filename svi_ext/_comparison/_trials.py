@@ -127,9 +127,12 @@ def _rehearse(make_task: MakeTask, plan: Plan) -> torch.device:
     task, optimizer = _prepare(make_task, plan.recipe, torch.device("cpu"))
     task, device = _Watched(task, plan), device_of(task.model)
     with seeded(plan.recipe.seed, epoch=1, device=device):
-        evaluate(task)
+        before = evaluate(task)
         task.model.train()
         for batch, rule in product(islice(task.batches(), 1), RULES):
             set_rule(task.model, rule)
             take_step(task, optimizer, batch)
+        for name, value in before.items():
+            if not (math.isfinite(value) or math.isfinite(evaluate(task)[name])):
+                raise ValueError(f"{name} is {value} before any training; check its data")
     return device

@@ -21,7 +21,12 @@ _DECLINE = 0.1  # of the best figure
 
 def notes_on(plan: Plan, summary: Summary) -> Iterator[str]:
     rows, grid = summary.rows, summary.grid
-    if summary.rules_coincide():
+    if summary.rates_coincide():
+        yield (
+            "Every rate gave the same losses, so nothing was tuned. The optimizer must use the "
+            "model and the rate that it is given."
+        )
+    elif summary.rules_coincide():
         yield (
             "SVI and backprop took the same steps, so this says nothing about SVI. It needs an "
             "activation inside a layer: relu(layer(x)) is plain backprop."
@@ -31,6 +36,11 @@ def notes_on(plan: Plan, summary: Summary) -> Iterator[str]:
         name = NAMES[row["method"]]
         if row["verdict"]:
             yield _sentence(_VERDICTS[row["verdict"]].format(name=name, where=_WHERE[row["rate"]]))
+        elif row["difference"] is not None and plan.seeds > 1:
+            yield (
+                f"All seeds gave the same difference between {name} and backprop, so the noise is "
+                "unknown: use more seeds, and check that the task sets no seed of its own."
+            )
         if row["diverged"]:
             continue
         if row["rate"] == "best" and row["lr"] in (plan.rates[0], plan.rates[-1]):

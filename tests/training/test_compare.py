@@ -144,6 +144,13 @@ def test_a_side_metric_that_is_undefined_is_no_divergence(tmp_path):
     assert (epoch["f1"], epoch["size"]) == (None, 3)
 
 
+def test_an_optimizer_that_ignores_the_rate_is_pointed_out():
+    options = QUICK | {"rates": [0.01], "warm_start": 0}
+    result = compare(Regression, **options, optimizer=lambda m, _: torch.optim.SGD(m.parameters()))
+    assert "nothing was tuned" in result.notes[0]
+    assert "nothing was tuned" not in str(compare(Regression, **options))
+
+
 def ordinary_model():
     return torch.nn.Sequential(torch.nn.Linear(2, 5), torch.nn.ReLU(), torch.nn.Linear(5, 1))
 
@@ -186,6 +193,7 @@ def without_svi_layers(seed):
         (variant(metrics=lambda self: 0.5), QUICK, "a dict of numbers; got float"),
         (variant(error=lambda self, x: x), QUICK, r"one number for val_error; got shape \[12, 2\]"),
         (variant(loss=lambda self, x: x), QUICK, r"tensor of one number; got shape \[3, 2\]"),
+        (variant(error=lambda self, x: self.model(x)[:0].mean()), QUICK, "val_error is nan"),
         (variant(loss=lambda self, x: 1.0), QUICK, "tensor of one number; got float"),
         (lambda seed: torch.nn.Linear(1, 1), {}, "must return an object.*got Linear"),
         (without_svi_layers, {}, "has no SVI layer"),
@@ -194,6 +202,7 @@ def without_svi_layers(seed):
         (DATA, {"seeds": 0}, "seeds must be at least 1"),
         (DATA, {"rates": 0.1}, "rates must be a list"),
         (DATA, {"rates": [0.1, math.nan]}, "positive numbers; got nan"),
+        (DATA, {"rates": [1e300], "on_run": pytest.fail}, r"got 1e\+300"),
         (DATA, {"lr": 0}, "positive numbers; got 0"),
         (DATA, {"target": 80}, "from 0 to 1; got 80"),
         (DATA, {"overwrite": True}, "needs --out"),
@@ -214,7 +223,7 @@ def summary_of(curves, *, sign=1, target=None):
             "diverged": curve is None,
             "history": [
                 {"epoch": n, "seconds": n / 4, "val_m": sign * val, "test_m": sign * test}
-                | {"loss": len(method)}
+                | {"loss": len(method) + lr}
                 for n, (val, test) in enumerate(curve or [], 1)
             ],
         }
@@ -275,6 +284,14 @@ def test_a_seed_that_misses_the_target_counts_as_the_slowest():
     assert "3 (2/3)" in str(result)
     for phrase in ("within the noise", "still improving", "No other rate"):
         assert phrase in " ".join(result.notes)
+
+
+def test_seeds_that_all_differ_alike_give_no_verdict():
+    tests = {"svi": (0.701, 0.801, 0.901), "backprop": (0.7, 0.8, 0.9)}
+    result = summary_of({(m, 1): [[(1, test)] for test in tests[m]] for m in tests})
+    row = result.rows[0]
+    assert (row["difference"], row["margin"], row["verdict"]) == (pytest.approx(0.001), None, None)
+    assert "the noise is unknown" in result.notes[0]
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 30, 1000])
