@@ -1,12 +1,13 @@
 """The `forward` that conversion installs on a module, beside the class's own."""
 
 import inspect
+import operator
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._compile import _disable_dynamo
 
 from svi_ext._conversion import pyg
@@ -16,7 +17,7 @@ from svi_ext._conversion.plan import Plan
 from svi_ext._conversion.recorder import ambient_modes
 from svi_ext._conversion.report import Description, describe_module
 from svi_ext._conversion.runner import Runner, rule_of
-from svi_ext._conversion.state import argument_state, module_state, outline
+from svi_ext._conversion.state import Assumptions, argument_state
 from svi_ext._conversion.trace import Arguments, is_tracing, trace
 
 _KEPT_PLANS = 8
@@ -41,14 +42,18 @@ class Conversion:
 
 class _Kept(NamedTuple):
     key: Any
-    traced: list[nn.Module]
-    called: list[nn.Module]
-    state: Any
+    assumptions: Assumptions
     plan: Plan
 
 
-def _state(traced: list[nn.Module], called: list[nn.Module]) -> Any:
-    return [*map(module_state, traced)], [*map(outline, called)]
+def _all_hidden(plan: Plan, results: list[fx.Node]) -> bool:
+    """Whether parameters follow every result that is used, also each part of a tuple."""
+    parts: list[fx.Node] = []
+    for node in results:
+        unpacked = node.users and all(user.target is operator.getitem for user in node.users)
+        parts += node.users if unpacked else [node]
+    used = {node for node in parts if plan.ends[node]}
+    return bool(used) and used <= plan.hidden
 
 
 class Forward(InstalledForward):
@@ -90,7 +95,7 @@ class Forward(InstalledForward):
     def current_plan(self) -> Plan:
         """The last call's plan while it holds, or else one for default arguments."""
         for kept in self._kept[:1]:
-            if kept.key[0] == self.followed and kept.state == _state(kept.traced, kept.called):
+            if kept.key[0] == self.followed and kept.assumptions.hold():
                 return kept.plan
         return self._plan(Arguments.guess(self.module))[0]
 
@@ -98,7 +103,7 @@ class Forward(InstalledForward):
         given = arguments.spec, [*map(argument_state, arguments.leaves)]
         key = self.followed, given, ambient_modes()
         for kept in self._kept:
-            if kept.key == key and kept.state == _state(kept.traced, kept.called):
+            if kept.key == key and kept.assumptions.hold():
                 self._kept = [kept, *(other for other in self._kept if other is not kept)]
                 return kept.plan, False
 
@@ -113,14 +118,13 @@ class Forward(InstalledForward):
             if module in found.refused or code_of(module) or is_pyg(module, "MessagePassing")
             for part in module.modules()
         }
-        traced = [module for module in self.module.modules() if module not in called]
-        kept = _Kept(key, traced, [*called], _state(traced, [*called]), plan)
+        kept = _Kept(key, Assumptions(self.module, called, found.reaches), plan)
         self._kept = [kept, *self._kept][:_KEPT_PLANS]
         return plan, True
 
     def _mark_followed(self, plan: Plan) -> None:
         """Tells the submodules, for calls of their own, that their last activation is hidden."""
-        last = {m for m, nodes in plan.trace.results if plan.hidden.isdisjoint(nodes)}
+        last = {m for m, nodes in plan.trace.results if not _all_hidden(plan, nodes)}
         for module in {module for module, _ in plan.trace.results} - last:
             for part in module.modules():
                 if isinstance(forward := vars(part).get("forward"), Forward) and part not in last:

@@ -51,12 +51,20 @@ def chain_of(g: list[fx.Node], phi: fx.Node) -> Chain | None:
     wanted = nn.BatchNorm2d if type(product) is nn.Conv2d else nn.BatchNorm1d
     if norm is not None and (type(norm) is not wanted or g[1].all_input_nodes != g[:1]):
         return None
+    # A fused layer runs where its product stands, which must not reorder a norm's statistics.
+    node = g[0].next
+    while norm is not None and node is not g[1]:
+        if node.meta.get("module") is norm:
+            return None
+        node = node.next
 
     module = phi.meta.get("module")
     name = activation_name(name_of(phi) if module is None else module)
     if name not in _ACTIVATIONS or len(phi.all_input_nodes) > 1:
         return None
     name, assumed = _ACTIVATIONS[name]
+    if name == "leaky_relu" and any(user.meta.get("changes") is phi for user in phi.users):
+        return None  # the fused backward reads the output, where torch's reads the input
     given = dict(zip(assumed, phi.args[1:], strict=False)) | dict(phi.kwargs)
     given = dict(vars(module)) if module is not None else given
     dim: Any = given.pop("dim", None)
@@ -82,7 +90,8 @@ def run_chain(chain: Chain, rule: str, graphs: pyg.Graphs, /, *args: Any, **kwar
     if lowered and activation in ("softmax", "softplus"):  # autocast may widen these
         return None
     if convolves:
-        return run_conv2d(product, x, norm, activation, 0.0, rule)
+        y = run_conv2d(product, x, norm, activation, 0.0, rule)
+        return y.contiguous() if activation == "softmax" else y  # as torch's softmax leaves it
     if type(product) is nn.Linear:
         return _dense(chain, rule, x, product.weight, None)
     if not pyg.is_fusable(product) or (graph := graphs.of(product, *args, **kwargs)) is None:

@@ -3,12 +3,13 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
+from svi_ext._conversion.reach import Reach
 from svi_ext.nn._rule import RuledLayer
 
 # Names are in lower case without underscores, so one serves the module, function and method.
@@ -94,6 +95,10 @@ def _names_used(module: nn.Module) -> Iterator[Any]:
     if is_pyg(module, "SAGEConv") and not module.project:
         return
     yield from filter(inspect.isroutine, vars(module).values())
+    own = vars(module)["forward"] if has_foreign_forward(module) else _class_forward(module)
+    reach = Reach(module, own)  # an activation may hide in a lambda, a partial or a table
+    yield from reach.names
+    yield from reach.of_type(FunctionType, BuiltinFunctionType, nn.Module, str)
     for kind in type(module).__mro__:
         # PyG's base class applies a sigmoid, but only to explain a model.
         if not kind.__module__.startswith("torch.") and kind.__name__ != "MessagePassing":

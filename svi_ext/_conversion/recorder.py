@@ -94,14 +94,15 @@ class Value(fx.Proxy):
 
 def _augmented(name: str) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
-        target = getattr(operator, name if self.node.meta["sized"] else f"i{name}")
+        target = getattr(operator, f"__{name}__" if self.node.meta["sized"] else f"i{name}")
         return self.tracer.create_proxy("call_function", target, (self, other), {})
 
     return method
 
 
-_AUGMENTED = ("add", "sub", "mul", "truediv")
+_AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _IN_PLACE = {_set_item, *(getattr(operator, f"i{name}") for name in _AUGMENTED)}
+_IN_PLACE_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 for _name in _AUGMENTED:
     setattr(Value, f"__i{_name}__", _augmented(_name))
 
@@ -145,7 +146,7 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
     ) -> Value:
         if (ambient_modes(), _saving_hooks()) != self._modes:
             raise TypeError("it holds a no_grad, autocast or saved-tensor block")
-        node = self._node(kind, target, self.create_arg(args), self.create_arg(kwargs))
+        node = self.create_node(kind, target, self.create_arg(args), self.create_arg(kwargs))
         if kind in ("call_function", "call_method"):
             name, plain = name_of(node), getattr(target, "__module__", None) in _OPERATORS
             node.meta["sized"] = name in _SIZES or (
@@ -153,11 +154,15 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
             )
             in_place = target in _IN_PLACE or kwargs.get("inplace") is True
             if not plain and target is not getattr:
-                in_place |= name.endswith("_") and not name.endswith("__")
+                in_place |= name in _IN_PLACE_METHODS or (name[-1:] == "_" and name[-2:] != "__")
         changed = kwargs.get("out", args[0] if in_place and args else None)
         if isinstance(changed, Value):
             node.meta["changes"], changed.node = changed.node, node
             return changed
+        if isinstance(changed, Tensor) and id(changed) not in self._slots:
+            # One from `torch.Tensor(...)` or NumPy would carry each call's changes into the next.
+            # Torch's `+=` would swallow a TypeError.
+            raise RuntimeError("it changes in place a tensor that the trace holds as a constant")
         return self.proxy(node)
 
     def proxy(self, node: fx.Node) -> Value:
@@ -179,8 +184,8 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
             return a.node
         if isinstance(a, Tensor):
             if id(a) not in self._slots:
-                return self._node("call_function", lambda: a, (), {})
-            node = self._node("get_attr", self._slots[id(a)][1], (), {})
+                return self.create_node("call_function", lambda: a, (), {})
+            node = self.create_node("get_attr", self._slots[id(a)][1], (), {})
             node.meta["module"] = self._slots[id(a)][0]
             return node
         try:
@@ -201,12 +206,15 @@ class Recorder(fx.proxy.GraphAppendingTracer, TorchFunctionMode):
                     place = f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
                     self.create_proxy("call_function", _check_assert, (obj, passing, place), {})
                     return passing
+        if obj.node.op == "placeholder" and obj.example is UNKNOWN:
+            raise TypeError("its control flow depends on an argument that has no default")
         raise TypeError("its control flow depends on a tensor")
 
     def iter(self, obj: fx.Proxy) -> Any:
         raise TypeError("its control flow loops over a tensor")
 
-    def _node(self, kind: str, target: Any, args: Any, kwargs: Any) -> fx.Node:
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> fx.Node:
+        """fx calls it too, to build a dataclass or a named tuple."""
         node = self.graph.create_node(kind, target, args, kwargs, name="value")
         node.meta.update(scope=self.module, region=self.region, sized=False)
         return node

@@ -147,7 +147,7 @@ class _Walk:
         if not plan.ends[node]:
             return "its result is not used", None
         if owner is None:
-            return "its value has several ends, as in a residual stream", None
+            return "its value has several ends, as in a residual stream or x * x.sigmoid()", None
         if owner.op == "output":
             return "no activation follows it", doubt
         if owner in plan.opaque:

@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from svi_ext._conversion.kinds import code_of, is_hooked
+from svi_ext._conversion.reach import Reach
 from svi_ext._conversion.recorder import UNKNOWN, Recorder, Region, Value, check_type, identity
 from svi_ext._conversion.state import Snapshot, is_plain
 
@@ -57,6 +58,7 @@ class Trace:
     spec: Any = None  # of the output
     results: list[tuple[nn.Module, list[fx.Node]]] = field(default_factory=list)  # of each call
     refused: dict[nn.Module, str] = field(default_factory=dict)  # why a module is not traced
+    reaches: list[Reach] = field(default_factory=list)  # of the code that is traced
 
 
 class _Refusal(BaseException):
@@ -71,23 +73,31 @@ def trace(root: nn.Module, arguments: Arguments) -> Trace:
     refused: dict[nn.Module, str] = {}
     with _LOCK, torch.enable_grad():
         while root not in refused:
-            snapshot, tracer = Snapshot(root.modules()), _Tracer(root, refused)
+            reaches = dict(_reaches(root, refused))
+            snapshot, tracer = Snapshot([*root.modules()], reaches), _Tracer(root, refused)
             faults: list[tuple[Any, ...]] = []
             try:
                 tracer.run(arguments)
             except _Refusal as refusal:
                 faults.append(refusal.args)
             finally:
-                changed, drawn = snapshot.restore_modules(), snapshot.restore_generators()
-            faults += [(module, "it changes the module's attributes") for module in changed]
-            if drawn:
-                faults.append((root, "it draws from Python's or NumPy's random generator"))
+                faults += snapshot.restore()
             if not (faults := faults or tracer.leaks()):
+                tracer.found.reaches = [*reaches.values()]
                 return tracer.found
             module, reason = faults[0]
             traced = code_of(module) and module not in refused and not is_hooked(module)
             refused[module if traced else root] = reason
     return Trace(refused=refused)
+
+
+def _reaches(module: nn.Module, refused: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, Reach]]:
+    """Children come first, so that a change is laid to the innermost code that can make it."""
+    for child in module.children():
+        if child not in refused and not is_hooked(child):
+            yield from _reaches(child, refused)
+    if (code := code_of(module)) is not None:
+        yield module, Reach(module, code)
 
 
 class _Tracer:

@@ -1,11 +1,13 @@
 """`verify`: a model's directions against Algorithm 1, and against backprop."""
 
 import copy
+import random
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -15,12 +17,16 @@ from svi_ext._conversion.convert import check_model, is_converted, revert
 from svi_ext._conversion.kinds import SOFTMAXES, activation_name
 from svi_ext._conversion.literal import make_literal
 from svi_ext._conversion.report import describe_module, table
+from svi_ext._conversion.state import Draws
 from svi_ext.functional import Preaggregated
 from svi_ext.nn._rule import RuledLayer
 
 _TOLERANCE = 1e-8  # in float64; deep models with norms lose a few digits
+_ZERO = "zero, so unchecked"
 # Autograd nodes that may lie between a layer and an activation that belongs in it.
-_ON_THE_WAY = re.compile(r"Norm|Pool|View|Reshape|Clone|Dropout|(Add|Mul)Backward")
+_ON_THE_WAY = re.compile(
+    r"Norm|Pool|View|Reshape|Clone|Dropout|Transpose|Permute|(Add|Sub|Mul|Div)Backward"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +41,7 @@ class Verification:
         from_backprop: the same, from the true gradient.
         output_difference: from the output of the model's own code.
         equals_backprop: the layers whose direction is merely the true gradient.
+        notes: for a parameter whose agreement says little, why.
     """
 
     layers: list[str]
@@ -42,6 +49,7 @@ class Verification:
     from_backprop: dict[str, float]
     output_difference: float
     equals_backprop: list[str]
+    notes: dict[str, str]
 
     @property
     def ok(self) -> bool:
@@ -61,7 +69,7 @@ class Verification:
                 name,
                 f"{d:.1e}",
                 f"{self.from_backprop[name]:.1e}",
-                "" if d <= _TOLERANCE else "WRONG",
+                self.notes.get(name, "") if d <= _TOLERANCE else "WRONG",
             )
             for name, d in self.differences.items()
         ]
@@ -97,6 +105,9 @@ def verify(
         model: converted, or built from `svi_ext.nn` layers.
         loss: takes the model's output. By default, a fixed random weighting of it.
         quiet: don't print the result.
+
+    Raises:
+        ValueError: no SVI layer takes part in this call's backward pass.
     """
     check_model(model)
     if not is_converted(model) and not any(isinstance(m, RuledLayer) for m in model.modules()):
@@ -128,23 +139,45 @@ def verify(
         names = [name for name in names if name in from_backprop and got.directions[name].any()]
         if names and all(from_backprop[name] <= _TOLERANCE for name in names):
             flagged.append(layer)
-    outputs = torch.tensor([*_differences(got.outputs, true.outputs).values()])
+    notes = dict.fromkeys(description.unconverted, "unconverted")
+    notes |= {
+        name: _ZERO
+        for name in want.directions
+        if not (got.directions[name].any() or want.directions[name].any())
+    }
+    checked = {description._name(use) for use in description._uses if use.layer}
+    if not flagged and not any(
+        name in checked and notes.get(name) != _ZERO for name in want.directions
+    ):
+        raise ValueError(
+            "nothing to verify: in this call, no trainable parameter of an SVI layer has a "
+            f"direction other than zero\n{description}"
+        )
+    outputs = [*_differences(got.outputs, true.outputs).values()]
+    if is_converted(model) and any(module.training for module in model.modules()):
+        # Training may take other branches. Both copies draw the same dropout masks.
+        twins = _twin(model, dropout=True), revert(_twin(model, dropout=True))
+        passes = (_run(each, (args, kwargs), None, None).outputs for each in twins)
+        outputs += _differences(*passes).values()
     differences = _differences(got.directions, want.directions)
-    result = Verification(
-        description.layers, differences, from_backprop, float(outputs.max()), flagged
-    )
+    output = float(torch.tensor(outputs, dtype=torch.float64).max())  # a NaN wins
+    result = Verification(description.layers, differences, from_backprop, output, flagged, notes)
     if not quiet:
         print(result)
     return result
 
 
-def _twin(model: nn.Module) -> nn.Module:
+def _twin(model: nn.Module, *, dropout: bool = False) -> nn.Module:
     # Results that a module has kept can't be deep-copied with their history.
     kept = [v for m in model.modules() for v in tree_leaves(vars(m)) if isinstance(v, Tensor)]
     twin = copy.deepcopy(model, {id(t): t.detach().clone() for t in kept if not t.is_leaf}).double()
     for module in twin.modules():
-        module.training &= isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)
-        if isinstance(module, nn.RNNBase):  # cuDNN has no backward in evaluation mode
+        module.training &= dropout or isinstance(
+            module, nn.modules.batchnorm._NormBase | nn.RNNBase
+        )
+        if (
+            isinstance(module, nn.RNNBase) and not dropout
+        ):  # cuDNN has no backward in evaluation mode
             module.dropout = 0.0
         for name, value in vars(module).items():
             if isinstance(value, Tensor):
@@ -173,27 +206,35 @@ class _StayingWide(TorchFunctionMode):
 
 
 class _InFloat64(TorchFunctionMode):
-    """Widens what a loss brings along, such as its targets."""
+    """Widens what a loss brings along, such as its targets, and keeps gradients from it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
-            narrow = isinstance(value, Tensor) and value.is_floating_point()
-            return value.double() if narrow else value
+            if not (isinstance(value, Tensor) and value.is_floating_point()):
+                return value
+            return (value.detach() if value.is_leaf and value.requires_grad else value).double()
 
         return func(*tree_map(widen, args), **tree_map(widen, kwargs or {}))
 
 
+def _tensors_in(output: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors_in([getattr(leaf, field.name) for field in fields(leaf)])
+
+
 def _run(twin: nn.Module, inputs: Any, loss: Any, inspect: Any) -> _Pass:
     devices = list({p.get_device() for p in twin.parameters() if p.is_cuda})
-    usual = torch.get_default_dtype()
+    usual, generators = torch.get_default_dtype(), [Draws(random), Draws(np.random)]
     torch.set_default_dtype(torch.float64)
     try:
         with torch.random.fork_rng(devices), torch.enable_grad():
             args, kwargs = tree_map(_widened, inputs)
             with _StayingWide():
                 output = twin(*args, **kwargs)
-            leaves = tree_leaves(output)
-            tensors = [t for t in leaves if isinstance(t, Tensor) and t.requires_grad]
+            tensors = [t for t in _tensors_in(output) if t.requires_grad]
             if not tensors:
                 raise ValueError("the model returned no tensor that depends on a trainable value")
             if inspect is not None:
@@ -208,6 +249,8 @@ def _run(twin: nn.Module, inputs: Any, loss: Any, inspect: Any) -> _Pass:
             total.backward()
     finally:
         torch.set_default_dtype(usual)
+        for draws in generators:
+            draws.undo()
     directions = {
         name: torch.zeros_like(theta) if theta.grad is None else theta.grad.to_dense()
         for name, theta in twin.named_parameters()
@@ -238,8 +281,13 @@ class _OuterActivations:
             if isinstance(module, RuledLayer) or any(module._parameters):
                 module.register_forward_hook(self._keeper(path if bare else None))
 
-    def _keeper(self, path: str | None) -> Callable[..., None]:
-        return lambda _, __, y: self._results.append((path, getattr(y, "grad_fn", None)))
+    def _keeper(self, path: str | None) -> Callable[..., Any]:
+        def keep(module: nn.Module, args: Any, y: Any) -> Any:
+            y = y.clone() if path else y  # an activation in place on a view would hide its node
+            self._results.append((path, getattr(y, "grad_fn", None)))
+            return y
+
+        return keep
 
     def find(self, outputs: list[Tensor]) -> None:
         readers: dict[Any, set[Any]] = {t.grad_fn: {None} for t in outputs if t.grad_fn}

@@ -121,6 +121,32 @@ def test_a_layer_can_span_modules_and_use_bare_parameters():
     assert svi_ext.verify(model, features(4, 5), quiet=True)
 
 
+def test_fusing_keeps_the_order_of_a_shared_norm():
+    def forward(m, x):
+        first, second = m.a(x), m.b(x)
+        return m.head(m.norm(second).relu() + m.norm(first).relu())
+
+    def layers(m, layer, x):
+        return m.head(sum(layer(nn.Sequential(g, m.norm), F.relu, x) for g in (m.b, m.a)))
+
+    assert_converts(Net(forward, norm=nn.BatchNorm1d(5)), layers, features(4, 5))
+
+
+def test_fusing_keeps_what_may_be_done_with_an_output():
+    def forward(m, x):
+        h = F.leaky_relu(m.a(x))
+        h += x
+        return m.b(h).softmax(1).view(2, -1)
+
+    def layers(m, layer, x):
+        h = layer(m.a, F.leaky_relu, x) + x
+        return layer(m.b, partial(F.softmax, dim=1), h).reshape(2, -1)
+
+    model = Net(forward, a=nn.Conv2d(3, 3, 1), b=nn.Conv2d(3, 4, 1))
+    x = features(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert_converts(model, layers, x, skip_output=True)
+
+
 def test_a_value_with_two_ends_gets_the_true_gradient():
     def forward(m, x):
         h = m.a(x)

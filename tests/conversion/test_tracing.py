@@ -2,9 +2,12 @@
 
 import copy
 import inspect
+import queue
 import random
 import threading
 import types
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -344,13 +347,73 @@ def test_a_step_traces_nothing(monkeypatch):
 
 
 def test_other_threads_are_not_traced():
-    results = []
+    results = queue.SimpleQueue()
 
     def forward(m, x):
-        thread = threading.Thread(target=lambda: results.append(m.a(torch.ones(5).double())))
+        thread = threading.Thread(target=lambda: results.put(m.a(torch.ones(5).double())))
         thread.start()
         thread.join()
         return plain(m, x)
 
     svi_ext.convert(Net(forward))
-    assert {type(result) for result in results} == {torch.Tensor}
+    assert type(results.get_nowait()) is torch.Tensor
+
+
+def test_every_augmented_assignment_works_in_place():
+    def forward(m, x):
+        mask = same = x > 0
+        mask &= x < 0.5
+        power = also = x + 0
+        power **= 2
+        return plain(m, also * same)
+
+    def layers(m, layer, x):
+        return chain(m, layer, x**2 * (x > 0) * (x < 0.5))
+
+    assert_converts(Net(forward), layers, features(4, 5).detach())
+
+
+@dataclass
+class Output:
+    logits: torch.Tensor
+
+
+def test_a_dataclass_as_the_output():
+    model, x = Net(lambda m, x: Output(plain(m, x))), features(4, 5)
+    want = algorithm1(Net(plain, **dict(model.named_children())), chain, x)
+    svi_ext.convert(model)
+    assert_all_close(seeded_step(model, x, forward=lambda x: model(x).logits), want)
+    assert svi_ext.verify(model, x, quiet=True)
+
+
+@pytest.mark.parametrize(
+    "phi", [partial(F.leaky_relu, negative_slope=0.2), lambda z: z.relu(), [torch.tanh], "elu"]
+)
+def test_an_activation_hidden_in_an_untraced_module_is_not_taken_into_a_layer(phi):
+    def resists(m, x):
+        phi = getattr(F, m.phi) if isinstance(m.phi, str) else m.phi
+        return (phi[0] if isinstance(phi, list) else phi)(m.a(x)) if x.dim() == 2 else x
+
+    def layers(m, layer, x):
+        return m.head(layer(m.b, F.relu, m.inner(x)))
+
+    model = Net(lambda m, x: m.head(m.b(m.inner(x)).relu()), inner=Net(resists, phi=phi))
+    with pytest.warns(UserWarning, match="inner.a.weight"):
+        assert_converts(model, layers, features(4, 5))
+
+
+def test_an_output_activation_inside_a_tuple_is_not_skipped():
+    body = nn.Sequential(nn.Linear(5, 5), nn.Sigmoid())
+    inner = Net(lambda m, x: (x, m.body(x)) if x.dim() == 2 else None, body=body)
+
+    def forward(m, x, layer=lambda g, phi, x: phi(g(x))):
+        h, probabilities = m.inner(layer(m.a, F.relu, x))
+        return torch.cat([m.head(h), probabilities], 1)
+
+    with pytest.warns(UserWarning, match="body.0.bias: its sigmoid may be the output's"):
+        assert_converts(Net(forward, inner=inner), lambda m, f, x: forward(m, x, f), features(4, 5))
+
+
+def test_a_flag_without_a_default_is_named():
+    with pytest.raises(ValueError, match="an argument that has no default"):
+        svi_ext.convert(around(lambda m, x, flip: plain(m, -x if flip else x))(None))

@@ -1,6 +1,7 @@
 """`verify` passes right models, and catches wrong ones."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -88,9 +89,59 @@ def test_a_trace_that_misses_something_is_caught():
     assert (found.ok, found.output_difference) == (False, pytest.approx(0.5))
 
 
+def test_a_trace_that_misses_something_only_in_training_is_caught():
+    def forward(m, x):
+        y = m.head(F.dropout(m.a(x).relu(), 0.5, m.training))
+        return 2 * y if m.training and type(x) is torch.Tensor else y
+
+    model = svi_ext.convert(Net(forward))
+    assert svi_ext.verify(model, features(9, 5)).output_difference == pytest.approx(0.5)
+    assert svi_ext.verify(model.eval(), features(9, 5))
+
+
 def test_a_model_that_casts_its_input():
     model = svi_ext.convert(Net(lambda m, x: m.head(m.a(x.float()).relu())).float())
     assert svi_ext.verify(model, torch.randint(9, (9, 5)), quiet=True)
+
+
+def test_a_call_in_which_no_layer_counts_is_an_error():
+    def forward(m, x, shift=None):
+        return m.head(m.a(x if shift is None or shift.sum() < 0 else -x).relu())
+
+    model, x = svi_ext.convert(Net(forward)), features(9, 5)
+    with pytest.raises(ValueError, match="nothing to verify"):
+        svi_ext.verify(model, x, loss=lambda y: 0 * y.sum())
+    with (
+        pytest.warns(UserWarning, match="control flow"),
+        pytest.raises(ValueError, match=r"(?s)nothing to verify.*control flow"),
+    ):
+        svi_ext.verify(model, x, x)
+
+
+@pytest.mark.filterwarnings("ignore:These parameters")
+def test_what_says_little_is_noted_and_python_draws_are_repeated():
+    body = nn.Sequential(nn.Linear(5, 5), nn.ReLU(), nn.Linear(5, 5))
+    model = svi_ext.convert(Net(lambda m, x: m.body(m.a(x) * random.random()), body=body))
+    state = random.getstate()
+    found = svi_ext.verify(model, features(9, 5), quiet=True)
+    assert found.ok
+    assert random.getstate() == state
+    assert "body.0.weight" not in found.notes
+    assert (found.notes["a.bias"], found.notes["b.bias"]) == ("unconverted", "zero, so unchecked")
+    assert "zero, so unchecked" in str(found)
+
+
+def test_a_loss_that_reads_the_models_parameters_leaves_them_alone():
+    model = svi_ext.convert(Net(lambda m, x: m.head(m.a(x).relu())))
+    assert svi_ext.verify(model, features(9, 5), loss=lambda y: y.sum() + model.a.weight.norm())
+    assert model.a.weight.grad is None
+
+
+@pytest.mark.parametrize("outer", [torch.relu_, lambda z: (z.mT / 2).relu().mT])
+def test_the_porting_trap_behind_a_view(outer):
+    layers = {"a": SVILinear(5, 5, activation=None), "b": SVILinear(5, 5, activation="relu")}
+    model = Net(lambda m, x: m.head(m.b(outer(m.a(x)))), **layers)
+    assert svi_ext.verify(model, features(2, 9, 5), quiet=True).equals_backprop == ["a"]
 
 
 def test_a_model_without_layers_is_an_error():
