@@ -28,8 +28,8 @@ target_link_libraries(_C PRIVATE settings)
 # One source for every instruction set, chosen at run time. No -march=native, so that a wheel runs
 # anywhere, and no -ffast-math, so that NaN and the order of sums stay as written.
 function(add_cpu_kernels name)
-  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp)
-  target_compile_definitions(cpu_${name} PRIVATE SVI_KERNELS=kernels_${name})
+  add_library(cpu_${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/adafvf.cpp)
+  target_compile_definitions(cpu_${name} PRIVATE SVI_KERNELS=kernels_${name} SVI_ADAFVF=adafvf_${name})
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(cpu_${name} PRIVATE settings)
   target_link_libraries(_C PRIVATE cpu_${name})

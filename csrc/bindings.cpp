@@ -48,6 +48,16 @@ py::dict cpu_kernels() {
   return sets;
 }
 
+void adafvf_step(const std::string& instruction_set, int dtype, uintptr_t tensors, int64_t count,
+                 uintptr_t settings, bool exact, int threads) {
+  for (const auto& set : cpu::instruction_sets()) {
+    if (set.name != instruction_set) continue;
+    return set.adafvf(Passed<cpu::Dtype>::get(dtype), Passed<cpu::AdaFvfTensor*>::get(tensors),
+                      count, *Passed<cpu::AdaFvfSettings*>::get(settings), exact, threads);
+  }
+  throw py::value_error("this processor has no instruction set " + instruction_set);
+}
+
 }  // namespace
 }  // namespace svi
 
@@ -64,6 +74,7 @@ PYBIND11_MODULE(_C, module) {
   svi::bind(kernels, "dense_backward", &Kernels::dense_backward);
 
   module.def("cpu_kernels", &svi::cpu_kernels);
+  module.def("adafvf_step", &svi::adafvf_step, py::call_guard<py::gil_scoped_release>());
   module.def(
       "order_by_community",
       [](int64_t nodes, uintptr_t offsets, uintptr_t columns, uintptr_t order) {

@@ -12,15 +12,15 @@ std::vector<InstructionSet> instruction_sets() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      sets.push_back({"avx512", kernels_avx512});
+      sets.push_back({"avx512", kernels_avx512, adafvf_avx512});
     }
-    sets.push_back({"avx2", kernels_avx2});
+    sets.push_back({"avx2", kernels_avx2, adafvf_avx2});
   }
 #endif
 #ifdef __ARM_NEON
-  sets.push_back({"neon", kernels_baseline});
+  sets.push_back({"neon", kernels_baseline, adafvf_baseline});
 #else
-  sets.push_back({"baseline", kernels_baseline});
+  sets.push_back({"baseline", kernels_baseline, adafvf_baseline});
 #endif
   return sets;
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/adafvf.h"
 #include "cpu/kernels.h"
 
 namespace svi::cpu {
@@ -11,6 +12,7 @@ namespace svi::cpu {
 struct InstructionSet {
   std::string name;
   const Kernels& (*kernels)(Dtype);
+  AdaFvfStep* adafvf;
 };
 
 // Those that were compiled in and that this processor runs, the fastest first.

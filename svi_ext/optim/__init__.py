@@ -1,5 +1,6 @@
 """Optimizers and schedules for SVI."""
 
+from svi_ext.optim._adafvf import AdaFVF
 from svi_ext.optim._warm_start import WarmStart
 
-__all__ = ["WarmStart"]
+__all__ = ["AdaFVF", "WarmStart"]
