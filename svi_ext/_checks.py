@@ -1,5 +1,6 @@
 """Argument checks shared by graphs, functions and layers."""
 
+import math
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -24,6 +25,28 @@ def check_count(name: str, value: Any, minimum: int) -> int:
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}; got {count}")
     return count
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    try:
+        if isinstance(value, str):
+            raise TypeError
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a number; got {value!r}") from None
+    if not (math.isfinite(number) and low <= number <= high):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}]; got {value!r}")
+    return number
+
+
+def check_pair(name: str, value: Any) -> tuple[float, float]:
+    try:
+        first, second = (check_number(name, item) for item in value)
+        if first > 0 and second > 0:
+            return first, second
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} must be two finite, positive numbers; got {value!r}")
 
 
 def check_dense(name: str, value: object) -> None:

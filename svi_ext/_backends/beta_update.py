@@ -4,7 +4,6 @@ A stream has K forgetting weights `w` and one stability `b`, the share of the we
 is kept. Each has a Beta posterior, stored as `pairs` [streams, K + 1, 2] in float64, `b` last.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,33 +11,11 @@ import torch
 from torch import Tensor
 
 from svi_ext._backends.polygamma import remainders
-from svi_ext._checks import check_count
+from svi_ext._checks import check_count, check_number, check_pair
 
 # What the likelihood says about a weight: the slope in it of the log predictive density, and the
 # second and third derivatives in it of the mixed prior's log partition.
 Evidence = tuple[Tensor, Tensor, Tensor]
-
-
-def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    try:
-        if isinstance(value, str):
-            raise TypeError
-        number = float(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be a number; got {value!r}") from None
-    if not (math.isfinite(number) and low <= number <= high):
-        raise ValueError(f"{name} must be a finite number in [{low}, {high}]; got {value!r}")
-    return number
-
-
-def check_pair(name: str, value: Any) -> tuple[float, float]:
-    try:
-        first, second = (check_number(name, item) for item in value)
-        if first > 0 and second > 0:
-            return first, second
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{name} must be two finite, positive numbers; got {value!r}")
 
 
 class Hierarchy(NamedTuple):

@@ -56,8 +56,8 @@ def compare(
         warm_start: The fraction of its steps for which the warm start uses SVI. None or 0 leaves
             that method out.
         epochs, momentum, weight_decay, cuda_graph: As in ``train``.
-        optimizer: ``"sgd"``, ``"adam"``, or a function from the model and the rate to an
-            optimizer, which then sets its own momentum and decay.
+        optimizer: ``"sgd"``, ``"adam"``, ``"adafvf"``, or a function from the model and the rate
+            to an optimizer, which then sets its own momentum and decay.
         metric: Reads ``val_<metric>`` and ``test_<metric>`` from ``metrics()``. The first chooses
             epochs and rates, and the second is reported.
         minimize: Whether lower is better. Required for any metric but ``"accuracy"``.
@@ -82,7 +82,7 @@ def compare(
     if minimize is None and metric != "accuracy":
         raise ValueError(f"say whether a lower {metric} is better: pass minimize=True or False")
     if is_graph and callable(optimizer):
-        raise TypeError("a graph takes optimizer='sgd' or 'adam'; for others, pass a task function")
+        raise TypeError("a graph takes an optimizer's name; for your own, pass a task function")
     recipe = (Settings if is_graph else Recipe)(
         seed=seed,
         lr=lr,

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from svi_ext._checks import check_choice, check_count
 from svi_ext.nn._rule import RULES
+from svi_ext.optim import AdaFVF
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class Recipe:
         check_choice("rule", self.rule, RULES)
         if not callable(self.optimizer):
             check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        if self.cuda_graph and self.optimizer == "adafvf":
+            raise ValueError("cuda_graph can't capture the step of adafvf; choose sgd or adam")
         self._check_counts(epochs=1, seed=0)
         self._check_numbers(momentum=1, lr=math.inf, weight_decay=math.inf)
         if self.warm_start is not None:
@@ -77,4 +80,8 @@ def _adam(parameters: list[nn.Parameter], recipe: Recipe) -> Optimizer:
     )
 
 
-OPTIMIZERS = {"sgd": _sgd, "adam": _adam}
+def _adafvf(parameters: list[nn.Parameter], recipe: Recipe) -> Optimizer:
+    return AdaFVF(parameters, recipe.lr, weight_decay=recipe.weight_decay)
+
+
+OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adafvf": _adafvf}

@@ -49,8 +49,9 @@ def train(
         activation, norm, dropout: Of every layer but the last. ``norm`` is None or ``"batch"``.
         loss: ``"cross_entropy"`` on logits, or ``"squared_error"`` after softmax as in the paper.
         epochs: The number of steps.
-        optimizer: ``"sgd"``, with Nesterov momentum, or ``"adam"``.
+        optimizer: ``"sgd"``, with Nesterov momentum, ``"adam"`` or ``"adafvf"``.
         lr, momentum, weight_decay: As in ``torch.optim``. Adam takes ``momentum`` as its beta1.
+            AdaFVF infers its own momentum, and its weight decay is decoupled.
         scale_features: ``"global"`` multiplies all features by one factor, to a root-mean-square
             row norm of 4; the returned model takes them unscaled. ``"rows"`` divides each row by
             the sum of its magnitudes; the returned model takes such rows. None leaves them.

@@ -131,7 +131,7 @@ class Poisson(Family):
 
 class Gaussian(Family):
     default_prior = (0.0, 0.1, 1.0, 1.0)
-    parameters = "a normal-inverse-gamma distribution's (mu, kappa, alpha, beta), the last three positive"
+    parameters = "a normal-inverse-gamma (mu, kappa, alpha, beta), the last three positive"
     support = "finite"
 
     def is_belief(self, belief: Tensor) -> Tensor:

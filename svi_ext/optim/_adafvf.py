@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from svi_ext._backends import backend_for
 from svi_ext._backends.adafvf import step_of
 from svi_ext._backends.adafvf.operands import Operands, Settings
-from svi_ext._backends.beta_update import Hierarchy, check_number, check_pair, means
-from svi_ext._checks import check_choice
+from svi_ext._backends.beta_update import Hierarchy, means
+from svi_ext._checks import check_choice, check_number, check_pair
 from svi_ext.optim import _adafvf_state
 
 _FORMAT_VERSION = 1
