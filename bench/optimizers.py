@@ -23,7 +23,10 @@ def step(shapes, device, name):
     noise = [torch.randn(p.numel() + 16 * 64, generator=generator).to(device) for p in parameters]
     draws = cycle(
         [
-            [n[start : start + p.numel()].view_as(p) for n, p in zip(noise, parameters, strict=True)]
+            [
+                n[start : start + p.numel()].view_as(p)
+                for n, p in zip(noise, parameters, strict=True)
+            ]
             for start in range(0, 16 * 64, 16)
         ]
     )

@@ -290,7 +290,9 @@ def _upload(array: NDArray[np.int64] | NDArray[np.float64], like: Tensor) -> Ten
     return (on_host.pin_memory() if like.is_cuda else on_host).to(like.device, non_blocking=True)
 
 
-def step(table: NDArray[np.int64], settings: NDArray[np.float64], exact: bool, like: Tensor) -> None:
+def step(
+    table: NDArray[np.int64], settings: NDArray[np.float64], exact: bool, like: Tensor
+) -> None:
     """`like` has the device and the dtype of every parameter in the table."""
     first_chunks = np.append(0, np.cumsum(-(-table[:, _SIZE.value] // _CHUNK.value)))
     count, chunks = len(table), int(first_chunks[-1])

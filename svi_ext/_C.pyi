@@ -61,7 +61,14 @@ class CpuKernels:
 threaded: bool
 
 def adafvf_step(
-    instruction_set: str, dtype: int, tensors: int, count: int, settings: int, exact: bool, threads: int, /
+    instruction_set: str,
+    dtype: int,
+    tensors: int,
+    count: int,
+    settings: int,
+    exact: bool,
+    threads: int,
+    /,
 ) -> None: ...
 def cpu_kernels() -> dict[str, list[CpuKernels]]: ...
 def order_by_community(nodes: int, offsets: int, columns: int, order: int, /) -> None: ...

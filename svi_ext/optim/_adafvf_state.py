@@ -38,11 +38,16 @@ def check_parameter(parameter: Tensor) -> None:
             f"got a {type(parameter).__name__} on {parameter.device}"
         )
     if grad.shape != parameter.shape or grad.device != parameter.device:
-        raise ValueError(f"a parameter is {_describe(parameter)} but its gradient {_describe(grad)}")
+        raise ValueError(
+            f"a parameter is {_describe(parameter)} but its gradient {_describe(grad)}"
+        )
 
 
 def initial(parameter: Tensor, settings: Settings) -> dict[str, Tensor]:
-    dtype, scalars = sum_dtype(parameter.dtype), [0, settings.alpha0, *chain(*settings.hierarchy.priors)]
+    dtype, scalars = (
+        sum_dtype(parameter.dtype),
+        [0, settings.alpha0, *chain(*settings.hierarchy.priors)],
+    )
     on_host = torch.tensor(scalars, dtype=torch.float64, device="cpu")
     return {
         "mu": torch.zeros_like(parameter, dtype=dtype),

@@ -24,9 +24,7 @@ CASES = {
         "test_float32_formulas_hold_element_by_element_into_the_tails",
     ],
     "kernels/test_tile_boundaries.py": ["test_tile_boundaries"],
-    "functional/test_autograd.py": [
-        "test_strided_inputs_and_output_gradients and linear-relu"
-    ],
+    "functional/test_autograd.py": ["test_strided_inputs_and_output_gradients and linear-relu"],
     "nn/test_batch_norm.py": ["test_no_rows"],
     "nn/test_dropout.py": ["test_the_oracle_agrees_given_the_mask and linear-softmax-train"],
     "nn/test_precision.py": [

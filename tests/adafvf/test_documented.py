@@ -1,0 +1,40 @@
+"""The example, the docs' code, and a part of each of the docs' tables."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def test_the_example_tracks_the_change(tmp_path, capsys):
+    runpy.run_path(ROOT / "examples/change_point.py")["main"](tmp_path / "plot.png")
+    adaptive, fixed = map(float, re.findall(r"RMSE (\S+)", capsys.readouterr().out))
+    assert adaptive < fixed / 2
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_code_in_the_docs():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/adafvf.md").read_text(), re.S):
+        exec(code, names)
+    assert names["latest"].mean.shape == (2,)
+    assert names["loss"] < 0.1
+
+
+@pytest.mark.slow
+def test_the_filter_on_gaussian_streams():
+    table = runpy.run_path(ROOT / "docs/adafvf/filter_table.py")
+    got = table["errors"](table["HAFVF"], "gaussian")
+    assert got == pytest.approx([0.199, 0.357, 1.17, 0.341], rel=5e-3)
+
+
+@pytest.mark.slow
+def test_the_optimizer_on_digits_with_spikes():
+    pytest.importorskip("sklearn")
+    table = runpy.run_path(ROOT / "docs/adafvf/optimizer_table.py")
+    loss, accuracy = table["averaged"](table["AdaFVF"], 100)
+    assert loss == pytest.approx(0.091, abs=3e-3)
+    assert accuracy == pytest.approx(97.2, abs=0.5)
