@@ -129,7 +129,7 @@ def test_decays_can_be_read():
     parameter = torch.zeros(50)
     optimizer = AdaFVF([parameter])
     assert optimizer.decays(parameter) == pytest.approx((0.9 * 0.99, 0.99))
-    feed(optimizer, [*torch.randn(50, 50), torch.full((50,), 1e4)])
+    feed(optimizer, [*torch.randn(200, 50), torch.full((50,), 1e4)])
     of_mean, of_variance = optimizer.decays(parameter)
     assert of_mean < 1e-4 < 0.9 < of_variance
     with pytest.raises(ValueError, match="not one of"):

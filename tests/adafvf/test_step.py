@@ -183,11 +183,11 @@ def test_bounds_hold_for_wild_gradients(mode):
 @both_modes
 @pytest.mark.parametrize("size", [1e2, 1e6])
 def test_a_spike_stays_out_of_the_variance(mode, size):
-    clean = torch.randn(120, 200)
+    clean = torch.randn(202, 200)
     spiked = clean.clone()
-    spiked[100] *= size
+    spiked[200] *= size
     want, got = run([clean, spiked], mode=mode)
-    assert 0.8 < got["beta"].mean() / want["beta"].mean() < 1.25
+    assert 0.95 < got["beta"].mean() / want["beta"].mean() < 1.05
 
 
 @both_modes

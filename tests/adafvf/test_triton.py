@@ -9,7 +9,6 @@ triton = pytest.importorskip("triton")
 
 from support.triton_compiler import compiling_for  # noqa: E402
 
-import svi_ext  # noqa: E402
 from svi_ext._backends.adafvf import reference, step_of  # noqa: E402
 from svi_ext._backends.adafvf import triton as on_triton  # noqa: E402
 from svi_ext._backends.adafvf.operands import Operands  # noqa: E402
@@ -50,5 +49,3 @@ def test_a_capture_is_refused(monkeypatch):
     on_gpu = SimpleNamespace(device=torch.device("cuda"))
     with pytest.raises(RuntimeError, match="can't be captured"):
         on_triton.step([Operands(*[on_gpu] * 6)], None)
-    with pytest.raises(ValueError, match="can't capture the step of adafvf"):
-        svi_ext.train(None, optimizer="adafvf", cuda_graph=True)

@@ -40,6 +40,20 @@ def test_train_says_what_it_assumed(run):
     assert "on a generated graph" in out
 
 
+@pytest.mark.parametrize("rule", ["svi", "backprop"])
+def test_adafvf_learns_under_either_rule(run, rule):
+    status, out, _ = run("train", "--optimizer", "adafvf", "--rule", rule, "--epochs", 10, "--json")
+    report = json.loads(out)
+    assert (status, report["settings"]["optimizer"]) == (0, "adafvf")
+    assert report["test_accuracy"] > 0.6
+
+
+def test_adafvf_with_a_cuda_graph_is_refused_up_front(run):
+    status, _, err = run("train", "--optimizer", "adafvf", "--cuda-graph")
+    assert status != 0
+    assert "can't capture the step of adafvf" in err
+
+
 def test_json_holds_the_result_of_the_same_call_in_python(run):
     options = {"rule": "backprop", "layers": 3, "hidden": 8, "activation": "tanh", "norm": "batch"}
     options |= {"dropout": 0.1, "loss": "squared_error", "epochs": 2, "lr": 0.1, "momentum": 0.5}

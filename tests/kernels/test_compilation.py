@@ -149,6 +149,7 @@ def test_no_spills_and_shared_memory_fits(case):
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
 def test_every_kernel_is_compiled(capability):
     modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    modules = [module for module in modules if "adafvf" not in module.name]  # see tests/adafvf
     names = {name for module in modules for name in vars(importlib.import_module(module.name))}
     launched = [kernel for family in FAMILIES for kernel in compiled(capability, "float32", family)]
     assert {kernel.name for kernel in launched} == {n for n in names if n.endswith("_kernel")}

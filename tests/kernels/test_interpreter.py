@@ -14,6 +14,7 @@ import pytest
 
 # For each file, the cases to run on our own products, as `pytest -k` expressions.
 CASES = {
+    "adafvf/test_step.py": ["test_a_short_run_through_every_branch"],
     "backends/test_gpu_selection.py": ["test_the_self_check_passes"],
     "backends/test_primitives.py": [
         "test_aggregate_and_entry_dots and bfloat16-17",
