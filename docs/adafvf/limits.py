@@ -23,6 +23,6 @@ if __name__ == "__main__":
             steps = (variances([1] * before + [size] + [1] * 1500) > 2).sum()
             print(f"a spike of {size:g} after {before} steps: variance doubled for {steps} steps")
     confident = {"mean_weight_prior": (9.5, 0.5), "variance_weight_prior": (99, 1)}
-    for rise, options in (10, {}), (1000, {}), (1000, confident):
-        steps = (variances([1] * 500 + [rise] * 5000, **options)[500:] < rise**2 / 2).sum()
-        print(f"a lasting rise of {rise} with {options}: variance under half for {steps} steps")
+    for options in {}, confident:
+        steps = (variances([1] * 500 + [1000] * 5000, **options)[500:] < 1000**2 / 2).sum()
+        print(f"a lasting 1000-fold rise with {options}: variance under half for {steps} steps")

@@ -122,8 +122,8 @@ class HAFVF:
         )
         if beliefs.shape[:-1] != streams:
             raise ValueError(
-                f"this filter follows streams of shape {list(beliefs.shape[:-1])}; got observations "
-                f"of shape {list(streams)} (filter() takes time first, and update() has no time)"
+                f"this filter follows streams of shape {list(beliefs.shape[:-1])}; got "
+                f"the shape {list(streams)} (filter() takes time first, and update() has no time)"
             )
         return (
             beliefs.reshape(-1, len(self._prior)).to(series.device).clone(),

@@ -137,7 +137,7 @@ class AdaFVF(Optimizer):
         raise ValueError("that tensor is not one of this optimizer's parameters")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, but the state keeps its precision, where torch casts it to the parameter's."""
+        """As in torch, but the state keeps its precision, which torch casts to the parameter's."""
         states: dict[Tensor, dict[str, Tensor]] = {}
 
         def take_states(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
