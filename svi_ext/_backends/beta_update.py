@@ -94,7 +94,8 @@ def _target(pairs: Tensor, mixed: Tensor, slope: Tensor, second: Tensor, third: 
     determinant -= total * n / pairs.prod(-1, keepdim=True)
     adjugate_times = (leading + own.flip(-1) - total) * gradient
     adjugate_times += (total + 1 / n) * gradient.flip(-1)
-    return mixed + adjugate_times / determinant
+    target: Tensor = mixed + adjugate_times / determinant
+    return target
 
 
 def fit(

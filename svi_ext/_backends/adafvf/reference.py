@@ -61,7 +61,7 @@ def _evidence(swept: Tensor, weights: Tensor, scalars: Tensor, alpha0: float) ->
 
 def _fit(tensors: list[Operands], scalars: Tensor, settings: Settings) -> Tensor:
     """[tensors, 3, 2]: the new Beta pairs, with NaN for a gradient that is to be skipped."""
-    kappa, pairs = scalars[:, 0], scalars[:, 2:].unflatten(1, (3, 2)).clone()
+    kappa, pairs = scalars[:, 0], scalars[:, 2:].reshape(-1, 3, 2).clone()
     start = beta_update.means(beta_update.predict(settings.hierarchy, pairs))[:, :2]
     # A first gradient has no past to weigh. It is swept to see that it won't overflow the next.
     start_retention = _retention(kappa, start).where(kappa > 0, 1)
