@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from svi_ext._backends.polygamma import remainders
+from svi_ext._backends.polygamma import log_binomial, remainders
 from svi_ext._checks import check_count, check_number, check_pair
 
 # What the likelihood says about a weight: the slope in it of the log predictive density, and the
@@ -144,5 +144,7 @@ def elbo_cost(hierarchy: Hierarchy, previous: Tensor, pairs: Tensor, second: Ten
     of_stability = _stability_evidence(priors[:-1], excess[:, :-1], mixed[:, :-1], pairs[:, :-1])
     taylor = _variances(pairs) * torch.cat([second, of_stability[1]], 1) / 2
     q, p = _with_total(pairs), _with_total(mixed)
-    divergence = (p.lgamma() - q.lgamma() + (q - p) * q.digamma()) @ q.new_tensor([1, 1, -1])
+    # KL(q || p). Plain log-gammas of a confident pair would cancel.
+    divergence = log_binomial(pairs, pairs) - log_binomial(mixed, pairs)
+    divergence += ((q / p).log() + (q - p) * remainders(q)[0]) @ q.new_tensor([1, 1, -1])
     return (taylor + divergence).sum(-1)

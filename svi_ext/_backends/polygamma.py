@@ -1,4 +1,6 @@
-"""Digamma and its first two derivatives, in a form whose differences don't cancel."""
+"""Log-gamma and its first three derivatives, in forms whose differences don't cancel."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -35,3 +37,22 @@ def polygammas(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """psi, psi' and psi''. Torch's own psi' has only nine digits."""
     r0, r1, r2 = remainders(x)
     return r0 + x.log(), r1 + 1 / x, r2 - 1 / (x * x)
+
+
+def log_factorial_remainder(x: Tensor) -> Tensor:
+    """`log x! - (x log x - x)`, for float64 `x >= 0`."""
+    stirling = (2 * math.pi * x).log() / 2 + 1 / (12 * x) - 1 / (360 * x**3)
+    return torch.where(x < 100, (x + 1).lgamma() - x.xlogy(x) + x, stirling)
+
+
+def log_binomial(counts: Tensor, odds: Tensor) -> Tensor:
+    """The log probability of real `counts` [..., 2] of two outcomes, given their `odds`."""
+    total = counts.sum(-1, keepdim=True)
+    expected = total * (odds / odds.sum(-1, keepdim=True))
+    gap = expected - counts
+    log_ratio = torch.where(
+        gap.abs() < counts / 2, (gap / counts).log1p(), (expected / counts).log()
+    )
+    deviance = gap - (counts * log_ratio).where(counts > 0, 0)
+    own = log_factorial_remainder(counts) + deviance
+    return log_factorial_remainder(total[..., 0]) - own.sum(-1)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from svi_ext._backends.polygamma import polygammas
+from svi_ext._backends.polygamma import log_binomial, log_factorial_remainder, polygammas
 
 Derivatives = tuple[Tensor, Tensor, Tensor]
 
@@ -117,8 +117,8 @@ class Poisson(Family):
 
     def log_predictive(self, belief: Tensor, x: Tensor) -> Tensor:
         alpha, beta = belief.unbind(-1)
-        log_choose = (alpha + x).lgamma() - alpha.lgamma() - (x + 1).lgamma()
-        return log_choose - alpha * (1 / beta).log1p() - x * beta.log1p()
+        odds = torch.stack([beta, torch.ones_like(beta)], -1)
+        return log_binomial(torch.stack([alpha, x], -1), odds) - (x / alpha).log1p()
 
     def mean(self, belief: Tensor) -> Tensor:
         return belief[..., 0] / belief[..., 1]
@@ -155,7 +155,10 @@ class Gaussian(Family):
     def log_predictive(self, belief: Tensor, x: Tensor) -> Tensor:
         mu, kappa, alpha, beta = belief.unbind(-1)
         spread = 2 * beta * (1 + 1 / kappa)
-        normaliser = (alpha + 0.5).lgamma() - alpha.lgamma() - (math.pi * spread).log() / 2
+        # lgamma(alpha + 1/2) - lgamma(alpha) - log(alpha) / 2
+        gain = log_factorial_remainder(alpha + 0.5) - log_factorial_remainder(alpha)
+        gain += (alpha - 0.5) * (0.5 / alpha).log1p() - 0.5
+        normaliser = gain - (math.pi * spread / alpha).log() / 2
         return normaliser - (alpha + 0.5) * ((x - mu) ** 2 / spread).log1p()
 
     def mean(self, belief: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 import io
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -99,6 +100,27 @@ def test_the_first_observation_meets_the_prior(family):
     }[family]
     assert_close(estimate.log_predictive.exp(), double(density))
     assert_close(estimate.mean, double(mean))
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 99, 101, 1e6, 1e12, 1e15])
+def test_log_densities_keep_their_digits_at_any_size(size):
+    with mpmath.workdps(50):
+        n, lgamma, log = mpmath.mpf(size), mpmath.loggamma, mpmath.log
+        student = lgamma(n + 0.5) - lgamma(n) - log(4 * mpmath.pi * n) / 2
+        cases = [("gaussian", (0, 1, size, size), 1, student - (n + 0.5) * log(1 + 1 / (4 * n)))]
+        for x in 0, 3, round(size + size**0.5):
+            choices = lgamma(n + x) - lgamma(n) - lgamma(x + 1)
+            cases.append(("poisson", (size, 1), x, choices - (n + x) * log(2)))
+    for family, prior, x, want in cases:
+        got = HAFVF(family, prior=prior).update(x).log_predictive
+        assert got.item() == pytest.approx(float(want), rel=1e-9)
+
+
+@pytest.mark.parametrize("confidence", [1e12, 1e15])
+def test_a_weight_that_cannot_move_takes_nothing_from_the_elbo(confidence):
+    tracker = HAFVF("gaussian", weight_prior=(0.9 * confidence, 0.1 * confidence))
+    estimate = tracker.filter([0.5, -0.3, 0.1, 0.2, -1, 0.4])
+    assert_close(estimate.elbo, estimate.log_predictive, 1e-8)
 
 
 def test_the_prediction_has_not_seen_the_observation():
