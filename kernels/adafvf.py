@@ -268,6 +268,7 @@ def _update_kernel(
     to_variance = ((1 + inverse_kappa) / (tl.load(scalars + 1) - 1)).to(SUM)
     lr, kept = tl.load(settings + _LR).to(SUM), tl.load(settings + _KEPT).to(SUM)
     gain, beta0 = inverse_kappa.to(SUM), tl.load(settings + _BETA0).to(SUM)
+    limit = tl.load(settings + _LIMIT).to(SUM)
     stop = tl.where(retention < 0, start, tl.minimum(start + _CHUNK, tl.load(row + _SIZE)))
     while start < stop:
         at = start + tl.arange(0, _BLOCK)
@@ -275,7 +276,7 @@ def _update_kernel(
         g, old_mu = tl.load(grad + at, inside, 0.0).to(SUM), tl.load(mu + at, inside, 0.0)
         old = tl.load(parameter + at, inside, 0.0).to(SUM)
         mixed = beta0 + w2 * (tl.load(beta + at, inside, beta0) - beta0)
-        new_beta = mixed + retention / 2 * ((g - old_mu) * (g - old_mu))
+        new_beta = tl.minimum(mixed + retention / 2 * ((g - old_mu) * (g - old_mu)), limit)
         new_mu = retention * old_mu + gain * g
         direction = new_mu / tl.sqrt(new_mu * new_mu + to_variance * new_beta)
         tl.store(parameter + at, kept * old - lr * direction, inside)

@@ -102,10 +102,12 @@ void update(const AdaFvfTensor& tensor, Decays decays, const AdaFvfSettings& set
   const S retention = decays.retention, w2 = decays.w2, gain = 1 / kappa;
   const S to_variance = (1 + 1 / kappa) / (alpha - 1);
   const S beta0 = settings.beta0, lr = settings.lr, kept = settings.kept;
+  const Vec<T> limit = Vec<T>{} + static_cast<S>(settings.surprise_limit);
   for_vectors<T>(chunk.size, [=](int64_t i, auto count) {
     const Vec<T> g = load_streamed(grad + i, count), old_mu = load_streamed(mu + i, count);
     const Vec<T> mixed = beta0 + w2 * (load_streamed(beta + i, count) - beta0);
-    const Vec<T> new_beta = mixed + retention / 2 * ((g - old_mu) * (g - old_mu));
+    const Vec<T> grown = mixed + retention / 2 * ((g - old_mu) * (g - old_mu));
+    const Vec<T> new_beta = grown < limit ? grown : limit;
     const Vec<T> new_mu = retention * old_mu + gain * g;
     const Vec<T> direction = new_mu / square_root(new_mu * new_mu + to_variance * new_beta);
     store(parameter + i, kept * load_streamed(parameter + i, count) - lr * direction, count);

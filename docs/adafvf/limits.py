@@ -26,3 +26,6 @@ if __name__ == "__main__":
     for options in {}, confident:
         steps = (variances([1] * 500 + [1000] * 5000, **options)[500:] < 1000**2 / 2).sum()
         print(f"a lasting 1000-fold rise with {options}: variance under half for {steps} steps")
+    for zeros in (10, 100):
+        steps = (variances([0] * zeros + [1] * 10_000)[zeros:] < 1 / 2).sum()
+        print(f"unit noise after {zeros} zero gradients: variance under half for {steps} steps")

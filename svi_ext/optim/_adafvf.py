@@ -101,11 +101,11 @@ class AdaFVF(Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is None or parameter.numel() == 0:
                     continue
-                _adafvf_state.check_parameter(parameter)
+                grad = _adafvf_state.checked_gradient(parameter)
                 state = self.state[parameter]
                 if not state:
                     state.update(_adafvf_state.initial(parameter, settings))
-                operands = _adafvf_state.operands(parameter, state, copies)
+                operands = _adafvf_state.operands(parameter, grad, state, copies)
                 by_kind[parameter.device, operands.grad.dtype].append(operands)
                 updated.append(parameter)
             for tensors in by_kind.values():
@@ -148,23 +148,31 @@ class AdaFVF(Optimizer):
                         f"format_version {version!r} in a group with the keys {list(group)}"
                     )
                 _settings(group)
+            others = dict(saved["state"])  # what the user keeps in the state is torch's to load
             # Torch goes on to refuse groups of other lengths.
             for theirs, ours in zip(saved["param_groups"], self.param_groups, strict=False):
                 for key, parameter in zip(theirs["params"], ours["params"], strict=False):
                     if state := saved["state"].get(key):
-                        states[parameter] = _adafvf_state.loaded(parameter, state)
-            return saved | {"state": {}}
+                        own = states[parameter] = _adafvf_state.loaded(parameter, state)
+                        others[key] = {name: state[name] for name in state if name not in own}
+            return saved | {"state": others}
+
+        def put_states(_: Optimizer) -> None:
+            for parameter, state in states.items():
+                self.state[parameter].update(state)
 
         # As hooks, so that the user's own see the state before and after, as they do in torch.
         with (
             self.register_load_state_dict_pre_hook(take_states),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
 
 def _settings(group: dict[str, Any]) -> Settings:
     check_choice("mode", group["mode"], _MODES)
+    if group.get("maximize"):  # Adam honours it in a group, so ignoring it would reverse the step
+        raise ValueError("AdaFVF has no maximize option; negate the loss")
     shape, scale = check_pair("variance_prior", group["variance_prior"])
     if not (shape > 0.5 and 1e-30 <= scale <= 1e30):  # the variance must exist, and fit float32
         raise ValueError(

@@ -23,24 +23,32 @@ def _layout(parameter: Tensor) -> dict[str, tuple[tuple[int, ...], torch.dtype]]
     }
 
 
-def check_parameter(parameter: Tensor) -> None:
-    if parameter.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"AdaFVF needs float32, float64, bfloat16 or float16 parameters; got {parameter.dtype}"
-        )
+def _has_memory(tensor: Tensor) -> bool:
+    """A view of a tensor that has none reports its offset as its address."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
+
+def checked_gradient(parameter: Tensor) -> Tensor:
     grad = parameter.grad
     assert grad is not None
-    check_dense("a parameter of AdaFVF", parameter)
-    check_dense("a gradient for AdaFVF", grad)
-    if not (parameter.data_ptr() and grad.data_ptr()):
-        raise TypeError(
-            "AdaFVF needs tensors that hold their own elements, unlike a sharded or a meta tensor; "
-            f"got a {type(parameter).__name__} on {parameter.device}"
-        )
+    if grad._is_zerotensor():  # autograd's zero that has no memory, as from `sgn`
+        grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    for name, tensor in ("a parameter of AdaFVF", parameter), ("a gradient for AdaFVF", grad):
+        check_dense(name, tensor)
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise TypeError(
+                f"{name} must be float32, float64, bfloat16 or float16; got {tensor.dtype}"
+            )
+        if not _has_memory(tensor):
+            raise TypeError(
+                f"{name} must hold its own elements, unlike a sharded, freed or meta tensor; "
+                f"got a {type(tensor).__name__} on {tensor.device}"
+            )
     if grad.shape != parameter.shape or grad.device != parameter.device:
         raise ValueError(
             f"a parameter is {_describe(parameter)} but its gradient {_describe(grad)}"
         )
+    return grad
 
 
 def initial(parameter: Tensor, settings: Settings) -> dict[str, Tensor]:
@@ -68,22 +76,28 @@ def loaded(parameter: Tensor, saved: dict[str, Any]) -> dict[str, Tensor]:
                 f"tensor of shape {list(shape)}; it is {_describe(value)}"
             )
         state[key] = value.detach().to(parameter.device, dtype, copy=True)
+    # Any other value would freeze the parameter for good, or turn it to NaN.
+    for key, positive in ("mu", None), ("beta", state["beta"]), ("scalars", state["scalars"][1:]):
+        if not (state[key].isfinite().all() and (positive is None or (positive > 0).all())):
+            raise ValueError(
+                f"the saved {key!r} of a parameter of shape {list(parameter.shape)} has impossible "
+                f"values as {state[key].dtype}; it is damaged, or was cast to too narrow a dtype"
+            )
     return state
 
 
 def operands(
-    parameter: Tensor, state: dict[str, Any], copies: list[tuple[Tensor, Tensor]]
+    parameter: Tensor, grad: Tensor, state: dict[str, Any], copies: list[tuple[Tensor, Tensor]]
 ) -> Operands:
     """Contiguous forms, with parameter and gradient of one dtype. For each that had to be copied,
     `copies` gets the (original, copy) to write back after the step."""
-    device, grad, tensors = parameter.device, parameter.grad, []
-    assert grad is not None
+    device, tensors = parameter.device, []
     for key, (shape, dtype) in _layout(parameter).items():
         value = state.get(key)
         if not (
             isinstance(value, Tensor)
             and (value.shape, value.dtype, value.device) == (shape, dtype, device)
-            and value.data_ptr()
+            and _has_memory(value)
         ):
             raise ValueError(
                 f"a parameter is {_describe(parameter)} but its state {key!r} is "
@@ -92,11 +106,18 @@ def operands(
             )
         tensors.append(value)
     found = Operands(parameter, grad, *tensors)
-    if grad.dtype == parameter.dtype and all(map(Tensor.is_contiguous, found)):
+    # The memory of a lazily negated tensor, as from `conj().imag`, has the opposite sign.
+    as_stored = all(map(Tensor.is_contiguous, found)) and not any(map(Tensor.is_neg, found))
+    if as_stored and grad.dtype == parameter.dtype:
         return found
 
     def contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        copy = tensor.to(dtype).contiguous()
+        if any(size > 1 and not tensor.stride(dim) for dim, size in enumerate(tensor.shape)):
+            raise ValueError(
+                f"AdaFVF can't update a parameter of shape {list(parameter.shape)}, since it or "
+                "its state is expanded and its elements share memory; clone() it"
+            )
+        copy = tensor.to(dtype).contiguous().resolve_neg()
         if copy is not tensor:
             copies.append((tensor, copy))
         return copy
@@ -106,7 +127,7 @@ def operands(
     dtype = parameter.dtype if grad.dtype == parameter.dtype else found.mu.dtype
     return Operands(
         contiguous(parameter.permute(order), dtype),
-        grad.permute(order).to(dtype).contiguous(),
+        grad.permute(order).to(dtype).contiguous().resolve_neg(),
         contiguous(found.mu.permute(order), found.mu.dtype),
         contiguous(found.beta.permute(order), found.mu.dtype),
         contiguous(found.scalars, torch.float64),

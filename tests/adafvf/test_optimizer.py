@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from support.compare import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import svi_ext
 from svi_ext._backends.adafvf import cpp, reference
@@ -125,6 +126,24 @@ def test_any_strides(device, view):
     assert base.count_nonzero() == got.numel()
 
 
+def test_lazily_negated_tensors_keep_their_sign(device):
+    plain, negated = torch.ones((), device=device), torch.tensor(-1j, device=device).conj().imag
+    plain.grad, negated.grad = torch.tensor(-1j, device=device).conj().imag, torch.ones_like(plain)
+    assert plain.grad.is_neg()
+    assert negated.is_neg()
+    AdaFVF([plain, negated], lr=0.25).step()
+    assert [plain.item(), negated.item()] == pytest.approx([0.75, 0.75])
+
+
+def test_a_lazy_zero_gradient_is_a_zero_gradient():
+    (got, optimizer), (want, plain) = stepped(), stepped()
+    (got.grad,) = torch.autograd.grad(got.requires_grad_().sgn().sum(), got)
+    assert got.grad._is_zerotensor()
+    optimizer.step()
+    feed(plain, torch.zeros(1, 3))
+    assert torch.equal(got, want)
+
+
 def test_decays_can_be_read():
     parameter = torch.zeros(50)
     optimizer = AdaFVF([parameter])
@@ -162,6 +181,7 @@ def test_a_compiled_step_equals_a_plain_one():
         {"variance_prior": (2, 1e-50)},
         {"mean_weight_prior": (1, 0)},
         {"max_iterations": 0},
+        {"maximize": True},
     ],
     ids=str,
 )
@@ -184,6 +204,20 @@ def test_a_bad_tensor_stops_the_step_before_anything_moves(grad, message):
     assert torch.equal(good, before)
 
 
+@pytest.mark.parametrize("kind", ["wrapped", "freed", "freed gradient", "expanded"])
+def test_a_view_without_its_own_elements_stops_the_step_before_anything_moves(kind):
+    (good, optimizer), base = stepped(), torch.ones(5)
+    before, wrapped = good.clone(), TwoTensor(base, base.clone())[2:]
+    bad = {"wrapped": wrapped, "freed": base[2:], "expanded": base[0].expand(3)}.get(kind, -good)
+    bad.grad = base[2:] if kind == "freed gradient" else torch.ones(3)
+    optimizer.add_param_group({"params": [bad]})
+    if "freed" in kind:
+        base.untyped_storage().resize_(0)
+    with pytest.raises((TypeError, ValueError), match=r"its own elements|share memory"):
+        optimizer.step()
+    assert torch.equal(good, before)
+
+
 def test_a_cast_parameter_needs_its_state_reloaded():
     parameter, optimizer = stepped()
     parameter.data = parameter.double()
@@ -201,3 +235,30 @@ def test_a_foreign_state_is_refused():
     with pytest.raises(ValueError, match=r"'mu' of a parameter of shape \[4\]"):
         AdaFVF([torch.zeros(4)]).load_state_dict(optimizer.state_dict())
     assert optimizer.state[parameter]["mu"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "damage"),
+    [
+        ("beta", torch.Tensor.half),
+        ("beta", torch.neg),
+        ("mu", lambda mu: mu.double() * 1e50),
+        ("scalars", torch.zeros_like),
+        ("scalars", lambda scalars: scalars * math.nan),
+    ],
+)
+def test_a_damaged_state_is_refused(key, damage):
+    parameter, optimizer = stepped()
+    before, saved = copy.deepcopy(optimizer.state[parameter]), copy.deepcopy(optimizer.state_dict())
+    saved["state"][0][key] = damage(before[key])
+    with pytest.raises(ValueError, match=f"{key!r}.*impossible values"):
+        optimizer.load_state_dict(saved)
+    torch.testing.assert_close(optimizer.state[parameter], before, rtol=0, atol=0)
+
+
+def test_what_the_user_keeps_in_the_state_is_loaded_too():
+    (parameter, first), (other, second) = stepped(), stepped()
+    first.state[parameter]["average"], first.state["calls"] = torch.ones(3), 7
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(second.state[other], first.state[parameter], rtol=0, atol=0)
+    assert second.state["calls"] == 7

@@ -180,6 +180,13 @@ def test_bounds_hold_for_wild_gradients(mode):
     assert not any(map(optimizer.skipped_steps, parameters))
 
 
+def test_a_variance_too_large_for_float32_does_not_freeze_the_tensor(device):
+    history = torch.tensor([8e18, -8e18] * 8 + [1])[:, None]
+    (state,) = run([history], device, variance_prior=(2, 1e30), max_iterations=1)
+    assert 1e38 < state["beta"] < math.inf
+    assert state["skipped"] == 0
+
+
 @both_modes
 @pytest.mark.parametrize("size", [1e2, 1e6])
 def test_a_spike_stays_out_of_the_variance(mode, size):

@@ -34,7 +34,8 @@ class Settings(NamedTuple):
 def surprise_limit(dtype: torch.dtype) -> float:
     """A gradient is skipped unless its sum of `q` is below this, which no NaN or infinity is.
 
-    Every order of summation then overflows on the same gradients.
+    Every order of summation then overflows on the same gradients. `beta` stops growing here too,
+    since after an infinite one every gradient would be skipped.
     """
     return torch.finfo(sum_dtype(dtype)).max / 2
 

@@ -101,6 +101,7 @@ def step(tensors: list[Operands], settings: Settings) -> None:
         grad = grad.to(mu.dtype)
         tensor.scalars.copy_(scalars)
         beta.copy_(beta0 + w2 * (beta - beta0) + r / 2 * (grad - mu) ** 2)
+        beta.clamp_(max=surprise_limit(beta.dtype))
         mu.mul_(r).add_(grad, alpha=1 / kappa)
         direction = mu / (mu * mu + (1 + 1 / kappa) / (alpha - 1) * beta).sqrt()
         kept = parameter.to(mu.dtype) * (1 - settings.lr * settings.weight_decay)
