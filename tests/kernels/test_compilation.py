@@ -156,6 +156,7 @@ def test_ragged_float64_partial_sums_do_not_spill():
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)
 def test_every_kernel_is_compiled(capability):
     modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    modules = [module for module in modules if "adafvf" not in module.name]  # see tests/adafvf
     names = {name for module in modules for name in vars(importlib.import_module(module.name))}
     launched = [kernel for family in FAMILIES for kernel in compiled(capability, "float32", family)]
     assert {kernel.name for kernel in launched} == {n for n in names if n.endswith("_kernel")}
