@@ -11,6 +11,7 @@ import svi_ext
 from svi_ext import _backends
 
 pytest.register_assert_rewrite("support")
+torch.backends.cudnn.allow_tf32 = False  # on by default, and far outside float32's tolerance
 
 
 def _placements():

@@ -188,7 +188,8 @@ class Graph:
             graph.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         )
         if weights is not None and weights.requires_grad:
-            if check:
+            # Computed weights arrive at every step, which must not wait for a GPU.
+            if check and (weights.is_leaf or graph.device.type == "cpu"):
                 with torch.no_grad():
                     structure.values(graph._own_weights(), options, check)
             return graph

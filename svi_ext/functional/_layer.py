@@ -68,7 +68,7 @@ def transforms_first(in_features: int, out_features: int) -> bool:
     """Whether a graph layer narrows enough to multiply before it aggregates.
 
     A step then aggregates 3 * out columns (forward and both cotangents) instead of 2 * in. The
-    widths alone decide, so that outputs are bitwise equal across rules and grad modes.
+    widths alone decide, so that the order of the sums is the same for every rule and grad mode.
     """
     return 3 * out_features < 2 * in_features
 
