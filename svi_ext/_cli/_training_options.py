@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any
 
-from svi_ext._training._features import ROW_NORM
 from svi_ext._training._settings import CHOICES, Settings
 
 _HELP = {
@@ -80,6 +79,6 @@ def explain_scaling(settings: Settings, factor: float) -> Iterator[str]:
         yield "Scaled each node's features so that their magnitudes sum to 1."
     elif factor != 1:
         yield (
-            f"Scaled all features by {factor:g}, to a root-mean-square row norm of {ROW_NORM} "
+            f"Scaled all features by {factor:g}, to the size that the default learning rate suits "
             "(--scale-features none leaves them as they are)."
         )

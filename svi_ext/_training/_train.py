@@ -53,8 +53,9 @@ def train(
         lr, momentum, weight_decay: As in ``torch.optim``. Adam takes ``momentum`` as its beta1.
             AdaFVF infers its own momentum, and its weight decay is decoupled.
         scale_features: ``"global"`` multiplies all features by one factor, to a root-mean-square
-            row norm of 4; the returned model takes them unscaled. ``"rows"`` divides each row by
-            the sum of its magnitudes; the returned model takes such rows. None leaves them.
+            row norm of 8, or 4 if most are zero; the returned model takes them unscaled. ``"rows"``
+            divides each row by the sum of its magnitudes; the returned model takes such rows.
+            None leaves them.
         directed: Keep the edges as they are, instead of symmetrising them.
         seed: Decides the initial weights, dropout and a drawn split. The caller's random
             generators are left as they were.

@@ -24,6 +24,10 @@ def test_svi_reaches_79_percent_on_cora(data_root):
     assert mean(svi_ext.train(cora, seed=seed).test_accuracy for seed in range(3)) >= 0.79
 
 
+def test_the_defaults_learn_the_demo_graph():
+    assert svi_ext.train(generate_citation_graph()).test_accuracy > 0.8
+
+
 @pytest.mark.parametrize("rule", ["svi", "backprop"])
 @pytest.mark.parametrize("recipe", [{}, {"loss": "squared_error", "norm": "batch", "layers": 3}])
 def test_learns_a_generated_graph(data, rule, recipe):
@@ -95,9 +99,12 @@ def test_every_option_changes_the_run(data, option):
 
 
 @pytest.mark.parametrize("options", [{}, {"norm": "batch"}, {"layers": 1}], ids=str)
-def test_the_features_unit_changes_neither_the_run_nor_what_the_model_takes(data, options):
-    x = data.x.double()
-    x *= 4 / x.square().sum(dim=1).mean().sqrt()
+@pytest.mark.parametrize(("density", "row_norm"), [(1, 8), (0.3, 4)])
+def test_the_features_unit_changes_neither_the_run_nor_what_the_model_takes(
+    data, options, density, row_norm
+):
+    x = data.x.double() * (torch.rand_like(data.x) < density)
+    x *= row_norm / x.square().sum(dim=1).mean().sqrt()
     plain = svi_ext.train(replace(data, x=x), epochs=4, scale_features=None, **options)
     scaled = svi_ext.train(replace(data, x=x / 50), epochs=4, **options)
     assert (plain.feature_scale, scaled.feature_scale) == (1, 50)
