@@ -36,6 +36,8 @@ def _layer_step(layer, weight, forward, rows, device):
         weight.copy_(_random(width, width, device=device) / width**0.5)
     x, grad = _random(2, rows, width, device=device)
     x = x.clone().requires_grad_()
+    # In a direction that sums pure noise, the few ReLU masks that rounding flips would stand out.
+    grad = grad + x.detach()
     leaves = x, *layer.parameters()
 
     def step():
