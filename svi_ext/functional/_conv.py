@@ -90,13 +90,11 @@ class _Conv(torch.autograd.Function):
         u = torch.convolution(call.inside(x), weight, bias, *call.geometry.arguments())
         shape, rows = u.shape, call.matrix(u)
 
-        norm = batch_moments = None
-        if call.eps is not None:
-            moments = call.fixed_moments
-            if moments is None:
-                moments = batch_moments = _norm.batch_moments(call.backend, rows)
-                ctx.mark_non_differentiable(batch_moments)
-            norm = _norm.coefficients(moments, call.eps, gamma, beta)
+        norm, batch_moments = _norm.fit(
+            call.backend, rows, call.eps, call.fixed_moments, gamma, beta
+        )
+        if batch_moments is not None:
+            ctx.mark_non_differentiable(batch_moments)
         tail = call.tail._replace(norm=norm)
         y = rows if tail.is_identity else ops.activate(call.backend, rows, *tail)
         # Autograd forbids changing a Function's view in place.

@@ -120,13 +120,9 @@ class _Layer(torch.autograd.Function):
         kept_inputs = dense_input if needs.weight else None, sparse_input if needs.values else None
         del dense_input, sparse_input
 
-        norm = batch_moments = None
-        if call.eps is not None:
-            moments = call.fixed_moments
-            if moments is None:
-                moments = batch_moments = _norm.batch_moments(backend, u)
-                ctx.mark_non_differentiable(batch_moments)
-            norm = _norm.coefficients(moments, call.eps, gamma, beta)
+        norm, batch_moments = _norm.fit(backend, u, call.eps, call.fixed_moments, gamma, beta)
+        if batch_moments is not None:
+            ctx.mark_non_differentiable(batch_moments)
         y = u if in_epilogue else ops.activate(backend, u, *tail._replace(norm=norm))
 
         ctx.call = call

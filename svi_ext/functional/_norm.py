@@ -47,6 +47,23 @@ def batch_means(sums: Tensor, rows: int) -> Tensor:
     return sums / rows
 
 
+def fit(
+    backend: str,
+    u: Tensor,
+    eps: float | None,
+    fixed_moments: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """`Tail.norm`, and the batch's moments where it took them. `eps` is None without a norm."""
+    if eps is None:
+        return None, None
+    if fixed_moments is not None:
+        return coefficients(fixed_moments, eps, gamma, beta), None
+    moments = batch_moments(backend, u)
+    return coefficients(moments, eps, gamma, beta), moments
+
+
 def parameter_directions(
     sums: Tensor, norm: Tensor | None, rows: int, *, skip: bool, fixed: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
